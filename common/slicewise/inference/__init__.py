@@ -1,0 +1,1 @@
+"""Segmenting whole volumes. Only `engines` and `torch_runtime` need torch."""

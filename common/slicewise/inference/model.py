@@ -1,0 +1,139 @@
+"""A trained model, ready to segment: the Python API."""
+
+import ctypes
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import numpy as np
+
+from slicewise.bundle import Bundle
+from slicewise.inference import segmenter
+from slicewise.inference.segmenter import Member, Prepared
+from slicewise.inference.sliding import Predictor
+from slicewise.plan import Plan
+from slicewise_data.errors import UsageError, unknown_name
+from slicewise_data.files import digest
+from slicewise_data.volume import LabelMap, Volume
+
+PRECISIONS = ("auto", "float32")
+
+
+class Model:
+    """One trained bundle or an ensemble of several. Nothing is read until it is needed; see `load`."""
+
+    def __init__(
+        self, bundles: str | Path | Sequence[str | Path], device: str = "auto", precision: str = "auto", flips: bool = False
+    ) -> None:
+        self._names = [bundles] if isinstance(bundles, str | Path) else list(bundles)
+        self.device, self.precision, self.flips = str(device), precision, flips
+
+    def segment(self, scan: str | Path | Volume) -> LabelMap:
+        """The mask of an image file, a folder with one DICOM series, or a `Volume`, on the scan's own grid."""
+        volume = as_volume(scan)
+        return segmenter.finish(self.classes(self.prepare(volume)), volume, self.plan)
+
+    def segment_with_probabilities(self, scan: str | Path | Volume) -> tuple[LabelMap, Iterator[tuple[int, np.ndarray]]]:
+        """The mask, and each label value with its probability map. The maps are made one at a time, as they are read."""
+        volume = as_volume(scan)
+        prepared = self.prepare(volume)
+        grid = prepared.grids[0]
+        with TemporaryFile() as file:
+            kept = np.memmap(file, np.float16, "w+", shape=(self.plan.out_channels, *grid.shape))
+
+        def keeping() -> Iterator[np.ndarray]:
+            for index, scores in enumerate(self.probabilities(prepared)):
+                kept[:, index] = scores
+                yield scores
+
+        mask = segmenter.finish(segmenter.best_classes(keeping(), grid), volume, self.plan)
+        return mask, (
+            (value, grid.restore_score(plane.astype(np.float32) for plane in kept[number]))
+            for value, number in self.plan.class_of.items()
+        )
+
+    def prepare(self, volume: Volume) -> Prepared:
+        return segmenter.prepare(volume, self.plans)
+
+    def probabilities(self, prepared: Prepared) -> Iterator[np.ndarray]:
+        return segmenter.probabilities(prepared, self.members, self.flips)
+
+    def classes(self, prepared: Prepared) -> np.ndarray:
+        return segmenter.best_classes(self.probabilities(prepared), prepared.grids[0])
+
+    @property
+    def labels(self) -> dict[int, str]:
+        return self.plan.labels
+
+    @property
+    def plan(self) -> Plan:
+        return self.plans[0]
+
+    @cached_property
+    def bundles(self) -> list[Bundle]:
+        return [Bundle.find(name).trained() for name in self._names]
+
+    @cached_property
+    def plans(self) -> list[Plan]:
+        if self.precision not in PRECISIONS:
+            raise unknown_name("precision", str(self.precision), PRECISIONS)
+        first, *others = plans = [bundle.plan() for bundle in self.bundles]
+        for name in ("labels", "modality", "space", "acquired_slices"):
+            if any(getattr(other, name) != getattr(first, name) for other in others):
+                raise UsageError(f"the models of an ensemble must agree in their {name}")
+        if self.flips and not any(plan.flips for plan in plans):
+            raise UsageError("test-time flips need a model trained with flips; this one's labels have sides")
+        return plans
+
+    @cached_property
+    def members(self) -> list[Member]:
+        return [Member(plan, self._predictor(bundle, plan)) for bundle, plan in zip(self.bundles, self.plans, strict=True)]
+
+    @cached_property
+    def identity(self) -> str:
+        """Differs between any two models that may give different masks."""
+        networks = [bundle.network_digest() for bundle in self.bundles]
+        return digest(networks, [plan.model_dump() for plan in self.plans], self.precision, self.flips)
+
+    def _predictor(self, bundle: Bundle, plan: Plan) -> Predictor:
+        may_use_gpu = _has_cuda_driver() and bundle.weights_file.is_file() if self.device == "auto" else self.device != "cpu"
+        if may_use_gpu:
+            import torch
+
+            from slicewise.inference.torch_runtime import TorchPredictor, choose_device, load_network
+
+            if (device := choose_device(self.device)).type == "cuda":
+                return TorchPredictor(load_network(bundle), device, torch.float32 if self.precision == "float32" else None)
+
+        from slicewise.inference.openvino_runtime import OpenVinoPredictor, network_graph
+
+        return OpenVinoPredictor(network_graph(bundle, plan), plan, self.precision)
+
+
+def load(
+    model: str | Path | Sequence[str | Path], device: str = "auto", precision: str = "auto", flips: bool = False
+) -> Model:
+    """Open a trained bundle's folder or a shipped bundle's name. Several of them make an ensemble."""
+    loaded = Model(model, device, precision, flips)
+    loaded.members  # noqa: B018  Fail now rather than at the first scan.
+    return loaded
+
+
+def as_volume(scan: str | Path | Volume) -> Volume:
+    if isinstance(scan, Volume):
+        return scan
+
+    from slicewise_data.inputs import read_one
+
+    return read_one(Path(scan))
+
+
+def _has_cuda_driver() -> bool:
+    """Asking torch would cost seconds of start-up on the machines that have no GPU."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True

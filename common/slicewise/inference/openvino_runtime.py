@@ -1,0 +1,96 @@
+"""The default on the CPU. A network is converted once; after that, segmenting does not even import torch."""
+
+import contextlib
+import logging
+import os
+import threading
+import warnings
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+from platformdirs import user_cache_path
+
+from slicewise import __version__
+from slicewise.bundle import Bundle
+from slicewise.plan import Plan
+from slicewise_data.files import atomic_path, digest
+
+_log = logging.getLogger(__name__)
+# Small batches keep activations in the processor's cache, and still share each pass over the weights.
+_PIXELS_PER_REQUEST = 2**14
+_CACHED_NETWORKS = 8
+
+
+class OpenVinoPredictor:
+    def __init__(self, graph: ov.Model, plan: Plan, precision: str = "auto") -> None:
+        height, width = plan.patch_size
+        self._batch = int(np.clip(2 ** int(np.log2(max(_PIXELS_PER_REQUEST / (height * width), 1))), 1, 4))
+        self._classes = plan.out_channels
+        graph.reshape([self._batch, plan.in_channels, height, width])
+        core = ov.Core()
+        has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self.precision = "bf16" if precision == "bfloat16" or (precision == "auto" and has_bfloat16) else "f32"
+        options = {"PERFORMANCE_HINT": "THROUGHPUT", "INFERENCE_PRECISION_HINT": self.precision, "ENABLE_CPU_PINNING": False}
+        self._queue = ov.AsyncInferQueue(core.compile_model(graph, "CPU", options))
+        self._queue.set_callback(_collect)
+        self._lock = threading.Lock()
+
+    def __call__(self, tiles: np.ndarray) -> np.ndarray:
+        outputs = np.empty((len(tiles), self._classes, *tiles.shape[2:]), np.float32)
+        with self._lock:
+            for start in range(0, len(tiles), self._batch):
+                batch = tiles[start : start + self._batch]
+                if len(batch) < self._batch:
+                    batch = np.resize(batch, (self._batch, *tiles.shape[1:]))
+                self._queue.start_async(batch, outputs[start : start + self._batch])
+            self._queue.wait_all()
+        return outputs
+
+
+def _collect(request: ov.InferRequest, target: np.ndarray) -> None:
+    target[:] = request.get_output_tensor().data[: len(target)]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SLICEWISE_CACHE") or user_cache_path("slicewise")) / "networks"
+
+
+def network_graph(bundle: Bundle, plan: Plan) -> ov.Model:
+    """The bundle's network with its softmax, from the cache if it was converted before."""
+    if not bundle.weights_file.is_file():
+        return ov.Core().read_model(bundle.onnx_file)
+    name = digest(bundle.network_digest(), plan.patch_size, __version__, ov.__version__)
+    cached = cache_folder() / f"{name}.xml"
+    with contextlib.suppress(RuntimeError, OSError):
+        if cached.exists():
+            graph = ov.Core().read_model(cached)
+            cached.touch()
+            return graph
+    _log.info("Converting %s for this processor; this happens once", bundle.root.name)
+    graph = _convert(bundle, plan)
+    # A read-only or full home folder only costs the conversion again.
+    with contextlib.suppress(RuntimeError, OSError):
+        _store(graph, cached)
+    return graph
+
+
+def _convert(bundle: Bundle, plan: Plan) -> ov.Model:
+    import torch
+
+    from slicewise.inference.torch_runtime import Probabilities, load_network
+
+    example = torch.zeros(2, plan.in_channels, *plan.patch_size)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        traced = torch.jit.trace(Probabilities(load_network(bundle)).eval(), example, check_trace=False)
+        return ov.convert_model(traced, example_input=example, input=[-1, *example.shape[1:]])
+
+
+def _store(graph: ov.Model, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    # The weights land first, so that a graph file always has its weights.
+    with atomic_path(target) as xml, atomic_path(target.with_suffix(".bin")) as weights:
+        ov.serialize(graph, xml, weights)
+    for stale in sorted(target.parent.glob("[!.]*.xml"), key=lambda path: path.stat().st_mtime)[:-_CACHED_NETWORKS]:
+        stale.unlink()
+        stale.with_suffix(".bin").unlink()

@@ -1,0 +1,101 @@
+"""From a volume to its mask: the one path that validation and every interface take."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from slicewise.inference.cleanup import clean
+from slicewise.inference.sliding import Predictor, likely_classes, probability_slices
+from slicewise.plan import AXES, Plan
+from slicewise.transforms.grid import ModelGrid
+from slicewise.transforms.resampling import blend, resize, weighted_slices
+from slicewise_data.boxes import relabel
+from slicewise_data.errors import InputError, NotApplicableError
+from slicewise_data.volume import LabelMap, Volume
+
+_SPACES = {"patient": "scans with an orientation", "array": "arrays without an orientation", "picture": "2D images"}
+
+
+@dataclass(frozen=True)
+class Member:
+    """One network with its plan. An ensemble has several."""
+
+    plan: Plan
+    predict: Predictor
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A volume on the model's grid: one grid and one image per member."""
+
+    grids: list[ModelGrid]
+    images: list[np.ndarray]
+
+
+def check_modality(modality: str | None, plan: Plan) -> None:
+    if modality and plan.modality != "unknown" and modality != plan.modality:
+        raise NotApplicableError(f"it is {modality}, but the model is for {plan.modality}")
+
+
+def check_applicable(volume: Volume, plan: Plan) -> None:
+    """Refuse what the model would give a plausible but wrong mask for."""
+    if volume.space != plan.space and (volume.space, plan.space) != ("array", "patient"):
+        raise NotApplicableError(f"the model is for {_SPACES[plan.space]}, not {_SPACES[volume.space]}")
+    if volume.space != plan.space and plan.sided:
+        raise InputError(f"{volume.source} records no orientation, so left cannot be told from right")
+    check_modality(volume.modality, plan)
+    if len(volume.voxels) != plan.image_channels and volume.space != "picture":
+        raise InputError(f"{volume.source} has {len(volume.voxels)} channel(s), but the model takes {plan.image_channels}")
+    if volume.modality is None and plan.modality == "MR" and volume.looks_like_ct():
+        raise NotApplicableError("its values are those of a CT, but the model is for MR")
+    if volume.modality is None and plan.hounsfield and volume.voxels[0].min() >= 0:
+        raise NotApplicableError("it has no negative value, so it is not in Hounsfield units, but the model is for CT")
+
+
+def prepare(volume: Volume, plans: Sequence[Plan]) -> Prepared:
+    for plan in plans:
+        check_applicable(volume, plan)
+    first = ModelGrid.of(volume, plans[0])
+    grids = [first, *(ModelGrid.of(volume, plan, first.box) for plan in plans[1:])]
+    return Prepared(grids, [grid.image(volume, plan) for grid, plan in zip(grids, plans, strict=True)])
+
+
+def probabilities(prepared: Prepared, members: Sequence[Member], flips: bool = False) -> Iterator[np.ndarray]:
+    """(classes, y, x) for each slice of the first member's grid, averaged over members and test-time flips."""
+    streams = []
+    for member, image in zip(members, prepared.images, strict=True):
+        axes = [AXES.index(name) for name in member.plan.flips if name != "z"] if flips else []
+        views = [chosen for count in range(len(axes) + 1) for chosen in combinations(axes, count)]
+        stream = _mean([_mirrored_slices(image, member, view) for view in views])
+        streams.append(_resampled(stream, image.shape[:3], prepared.grids[0].shape))
+    return _mean(streams)
+
+
+def best_classes(slices: Iterable[np.ndarray], grid: ModelGrid) -> np.ndarray:
+    return grid.restore(map(likely_classes, slices))
+
+
+def finish(classes: np.ndarray, volume: Volume, plan: Plan) -> LabelMap:
+    """Clean a class map up and give it the data set's own label values."""
+    clean(classes, plan)
+    values = relabel(classes, {number: value for value, number in plan.class_of.items()})
+    return LabelMap(values, volume.affine, dict(plan.labels), header=volume.header)
+
+
+def _mirrored_slices(image: np.ndarray, member: Member, axes: tuple[int, ...]) -> Iterator[np.ndarray]:
+    # Axes 1 and 2 are y and x both in the image and in a slice of probabilities.
+    return (np.flip(scores, axes) for scores in probability_slices(np.flip(image, axes), member.plan, member.predict))
+
+
+def _mean(streams: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+    return streams[0] if len(streams) == 1 else (np.mean(group, axis=0) for group in zip(*streams, strict=True))
+
+
+def _resampled(slices: Iterator[np.ndarray], old: Sequence[int], new: Sequence[int]) -> Iterator[np.ndarray]:
+    if tuple(old) == tuple(new):
+        return slices
+    return (
+        np.stack([resize(score, new[1:]) for score in blend(parts)]) for parts in weighted_slices(slices, old[0], new[0])
+    )

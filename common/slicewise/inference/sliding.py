@@ -1,0 +1,131 @@
+"""Sliding-window inference over a whole volume, streamed in slabs along z."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from slicewise.plan import PLANE_AXES, Plan, Plane
+from slicewise.transforms.slicing import along, cut_tiles, tile_overlap
+from slicewise_data.boxes import Box, box_above, grow, whole
+
+# Maps tiles (N, C, H, W) to class probabilities (N, K, H, W).
+Predictor = Callable[[np.ndarray], np.ndarray]
+
+_LEAST_OVERLAP = 0.125
+_SLAB_SLICES = 8
+# Further planes look only where the first gave some structure at least this probability, and a margin around.
+_WORTH_ANOTHER_LOOK = 0.1
+_MARGIN = 2
+# A class below this throughout a slice cannot win next to it either, and is not interpolated.
+_NEGLIGIBLE = 0.02
+
+
+def tile_starts(extent: slice, size: int, limit: int) -> list[int]:
+    """The fewest evenly spread tiles that cover `extent`, inside 0..`limit` where they fit and centred where not."""
+    length = extent.stop - extent.start
+    if length <= size:
+        centred = extent.start - (size - length) // 2
+        return [min(max(centred, 0), limit - size) if size <= limit else (limit - size) // 2]
+    count = math.ceil((length - size) / (size * (1 - _LEAST_OVERLAP))) + 1
+    return np.linspace(extent.start, extent.stop - size, count).round().astype(int).tolist()
+
+
+def blending_weights(starts: Sequence[int], size: int) -> list[np.ndarray]:
+    """Per tile, weights that favour its centre and sum to one over the tiles at every position."""
+    bell = np.exp(-0.5 * ((np.arange(size) - (size - 1) / 2) / (size / 5)) ** 2)
+    total = np.zeros(starts[-1] - starts[0] + size)
+    for start in starts:
+        total[start - starts[0] :][:size] += bell
+    return [(bell / total[start - starts[0] :][:size]).astype(np.float32) for start in starts]
+
+
+def probability_slices(image: np.ndarray, plan: Plan, predict: Predictor) -> Iterator[np.ndarray]:
+    """Yield (classes, y, x) probabilities for each z of a prepared image. Only one slab of them exists at a time."""
+    depth, height = len(image), plan.patch_size[0]
+    if plan.planes == ["axial"]:
+        height = _SLAB_SLICES
+        starts = list(range(0, depth, height))
+    else:
+        starts = tile_starts(slice(0, depth), height, depth)
+    empty = image.min(axis=(0, 1, 2)) if plan.body_threshold is not None else None
+    planes = sorted(plan.planes, key=PLANE_AXES.__getitem__)
+    carried = np.zeros((plan.out_channels, 0, *image.shape[1:3]), np.float32)
+    for start, following, weights in zip(starts, [*starts[1:], depth], blending_weights(starts, height), strict=True):
+        first, last = max(start, 0), min(start + height, depth)
+        sums = np.zeros((plan.out_channels, last - first, *image.shape[1:3]), np.float32)
+        sums[:, : carried.shape[1]] = carried
+        slab = _Slab(image, plan, predict, sums, first, start, weights)
+        for plane in planes:
+            if plane == "axial":
+                # The overlap with the previous slab already holds its axial predictions.
+                for band in range(first + carried.shape[1], last, _SLAB_SLICES):
+                    slab.add(plane, _body_box(image, slice(band, min(band + _SLAB_SLICES, last)), empty))
+            else:
+                slab.add(plane, _body_box(image, slice(first, last), empty) if plane == planes[0] else slab.found())
+        for scores in sums[:, : following - first].swapaxes(0, 1):
+            total = scores.sum(axis=0)
+            unseen = total == 0
+            scores[0][unseen] = total[unseen] = 1
+            yield scores / total
+        carried = sums[:, following - first :]
+
+
+def likely_classes(probabilities: np.ndarray) -> dict[int, np.ndarray]:
+    peaks = probabilities.max(axis=(1, 2))
+    return {int(number): probabilities[number] for number in np.flatnonzero(peaks >= min(_NEGLIGIBLE, peaks.max()))}
+
+
+def count_tiles(shape: Sequence[int], plan: Plan) -> int:
+    """The most tiles that a volume of this (z, y, x) shape can take."""
+    total = 0
+    for plane in plan.planes:
+        count, *sides = along(np.empty((*shape, 0)), plane).shape[:3]
+        per_side = (len(tile_starts(slice(0, side), size, side)) for side, size in zip(sides, plan.patch_size, strict=True))
+        total += count * math.prod(per_side)
+    return total
+
+
+class _Slab:
+    """Sums weighted predictions for the slices from `first` on. Upright tiles have their top edge at `top`."""
+
+    def __init__(
+        self, image: np.ndarray, plan: Plan, predict: Predictor, sums: np.ndarray, first: int, top: int, weights: np.ndarray
+    ) -> None:
+        self.image, self.plan, self.predict, self.sums = image, plan, predict, sums
+        self.first, self.top, self.weights = first, top, weights
+
+    def found(self) -> Box | None:
+        box = box_above(self.sums[1:].sum(axis=0), _WORTH_ANOTHER_LOOK)
+        return box and grow(box, [_MARGIN] * 3, self.sums.shape[1:])
+
+    def add(self, plane: Plane, box: Box | None) -> None:
+        if box is None:
+            return
+        axis, stack = PLANE_AXES[plane], along(self.image, plane)
+        target = np.moveaxis(self.sums, axis + 1, 0)
+        rows, columns = (
+            list(zip(starts := tile_starts(extent, size, limit), blending_weights(starts, size), strict=True))
+            for extent, size, limit in zip(box[:axis] + box[axis + 1 :], self.plan.patch_size, stack.shape[1:3], strict=True)
+        )
+        slice_offset, row_offset = (self.first, 0) if plane == "axial" else (0, self.first)
+        if plane != "axial":
+            rows = [(self.top, self.weights)]
+        for begin in range(box[axis].start, box[axis].stop, _SLAB_SLICES):
+            slices = range(begin, min(begin + _SLAB_SLICES, box[axis].stop))
+            tiles = list(itertools.product(rows, columns))
+            inputs = [cut_tiles(stack, slices, (row, column), self.plan) for (row, _), (column, _) in tiles]
+            outputs = np.split(self.predict(np.concatenate(inputs)), len(tiles))
+            for ((row, down), (column, across)), scores in zip(tiles, outputs, strict=True):
+                inside, placed = tile_overlap((row - row_offset, column), self.plan.patch_size, target.shape[2:])
+                scores *= np.outer(down, across)
+                target[(slice(begin - slice_offset, slices.stop - slice_offset), ..., *inside)] += scores[(..., *placed)]
+
+
+def _body_box(image: np.ndarray, slices: slice, empty: np.ndarray | None) -> Box | None:
+    """The part of these slices that is not air."""
+    if empty is None:
+        return (slices, *whole(image.shape[1:3]))
+    box = box_above((image[slices] != empty).any(axis=-1))
+    return box and (slices, *grow(box[1:], [_MARGIN] * 2, image.shape[1:3]))

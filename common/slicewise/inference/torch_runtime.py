@@ -1,0 +1,91 @@
+"""Running a network in torch: on a GPU, during training, and as the float32 reference."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slicewise.bundle import Bundle
+from slicewise.networks import build_network
+from slicewise.networks.base import SliceNetwork
+from slicewise_data.errors import InputError, UsageError, describe
+
+_PIXELS_PER_BATCH = {"cpu": 2**17, "cuda": 2**22}
+
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in _PIXELS_PER_BATCH:
+        raise UsageError(f"unknown device '{name}': choose from auto, cpu, cuda, cuda:N")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"the device '{name}' is not available here")
+    return device
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """The quickest precision that the device has in hardware. Emulated bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
+    return torch.autocast(device.type, dtype if dtype != torch.float32 else None, enabled=dtype != torch.float32)
+
+
+class Probabilities(nn.Module):
+    """A network followed by softmax, which is what every runtime executes."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images).float().softmax(dim=1)
+
+
+class TorchPredictor:
+    def __init__(self, network: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        self.network = Probabilities(network).to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self.device, self.dtype = device, dtype or fast_dtype(device)
+        self.pixels_per_batch = _PIXELS_PER_BATCH[device.type]
+
+    def __call__(self, tiles: np.ndarray) -> np.ndarray:
+        while True:
+            size = max(1, self.pixels_per_batch // tiles[0, 0].size)
+            try:
+                with torch.inference_mode(), autocast(self.device, self.dtype):
+                    batches = torch.from_numpy(tiles).split(size)
+                    outputs = [self.network(batch.to(self.device, memory_format=torch.channels_last)) for batch in batches]
+                    return torch.cat(outputs).contiguous().cpu().numpy()
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                self.pixels_per_batch //= 2
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Unpickling a damaged file can raise almost anything.
+        raise InputError(f"{path} is damaged, or holds more than tensors: {describe(error)[:120]}") from error
+
+
+def load_network(bundle: Bundle) -> SliceNetwork:
+    if not bundle.trained().weights_file.is_file():
+        raise UsageError(f"{bundle.root} is an exported model, which only segments on the CPU; use the trained bundle")
+    # On the meta device no time goes into random weights that the file then replaces.
+    with torch.device("meta"):
+        network = build_network(bundle.network_definition())
+    try:
+        network.load_state_dict(read_weights(bundle.weights_file), assign=True)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"{bundle.weights_file} does not fit its network: {describe(error)[:200]}") from error
+    return network.eval()

@@ -1,0 +1,56 @@
+"""The contract that all networks share."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+SIZE_MULTIPLE = 16
+
+
+class SliceNetwork(nn.Module):
+    """Pads any input to a size that the network can halve four times, and crops the logits back."""
+
+    # Input pixels per cell of the finest feature map. The plan enlarges small structures for coarse networks.
+    feature_stride: ClassVar[int] = 1
+    # False where the computation depends on the input's size, so that an exported graph holds for one size only.
+    exports_any_size: ClassVar[bool] = True
+    # The timm weights that initialise the encoder.
+    imagenet_name: str | None = None
+    recompute_activations = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        height, width = images.shape[-2:]
+        padding = (0, _shortfall(width), 0, _shortfall(height))
+        return self.outputs(functional.pad(images, padding))[0][..., :height, :width]
+
+    def outputs(self, images: Tensor) -> list[Tensor]:
+        """The logits, then any side outputs, for images whose sides are multiples of `SIZE_MULTIPLE`."""
+        raise NotImplementedError
+
+    def load_imagenet(self, weights: Mapping[str, Tensor]) -> None:
+        """Initialise from the state dict of `imagenet_name`. A missing tensor is an error."""
+        raise NotImplementedError
+
+    def stage(self, module: nn.Module, features: Tensor) -> Tensor:
+        """Run one stage, trading time for memory where gradient checkpointing is on."""
+        if self.recompute_activations and self.training:
+            return checkpoint(module, features, use_reentrant=False)
+        return module(features)
+
+
+def _shortfall(size: int) -> int:
+    # Written without a negative operand, whose remainder differs between Python and exported graphs.
+    return (SIZE_MULTIPLE - size % SIZE_MULTIPLE) % SIZE_MULTIPLE
+
+
+def resize(features: Tensor, like: Tensor, align_corners: bool = False) -> Tensor:
+    return functional.interpolate(features, like.shape[-2:], mode="bilinear", align_corners=align_corners)
+
+
+def adapt_first_layer(weight: Tensor, channels: int) -> Tensor:
+    """RGB filters for `channels` inputs, such that a grey image gives the features of its three-fold copy."""
+    return weight if channels == 3 else torch.cat([weight.sum(dim=1, keepdim=True) / channels] * channels, dim=1)

@@ -1,0 +1,17 @@
+"""MONAI's residual U-Net, the baseline that `slicewise compare` sets beside the four networks."""
+
+from monai.networks.nets import UNet
+from torch import Tensor
+
+from slicewise.networks.base import SliceNetwork
+
+
+class BaselineUNet(SliceNetwork):
+    feature_stride = 2
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.unet = UNet(2, in_channels, out_channels, (16, 32, 64, 128, 256), (2,) * 4, num_res_units=2, norm="batch")
+
+    def outputs(self, images: Tensor) -> list[Tensor]:
+        return [self.unet(images)]

@@ -1,0 +1,125 @@
+"""S-MLP (Zeng et al.): a light U-Net of sandglass blocks with shifted token MLPs, reconstructed from its article."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from slicewise.networks.base import SliceNetwork, resize
+
+_HEIGHT, _WIDTH = 2, 3
+# The article's ablation: the axis along which each of the two token layers shifts its input.
+_SHIFTS = {
+    "full": (_WIDTH, _HEIGHT),
+    "vertical_first": (_HEIGHT, _WIDTH),
+    "horizontal": (_WIDTH, None),
+    "unshifted": (None, None),
+}
+TOKEN_MLPS = (*_SHIFTS, "embedding", "none")
+
+
+class SMLP(SliceNetwork):
+    """`token_mlp` is one of `TOKEN_MLPS`. `residual` adds parameter-free shortcuts, which the article leaves open."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        widths: Sequence[int] = (24, 48, 96, 192, 400),
+        token_mlp: str = "full",
+        residual: bool = True,
+    ) -> None:
+        super().__init__()
+        if token_mlp not in TOKEN_MLPS:
+            raise ValueError(f"token_mlp is one of {', '.join(TOKEN_MLPS)}, not '{token_mlp}'")
+        if not 2 <= len(widths) <= 5 or list(widths) != sorted(widths):
+            raise ValueError("widths lists two to five numbers in rising order")
+        self.residual = residual
+        self.stem = nn.Sequential(*_conv_bn(in_channels, widths[0], 3), nn.ReLU6(inplace=True))
+        self.encoders = nn.ModuleList(_sandglass(*pair, token_mlp) for pair in pairwise([widths[0], *widths]))
+        self.decoders = nn.ModuleList(_sandglass(deep + skip, skip, token_mlp) for deep, skip in pairwise(widths[::-1]))
+        self.head = nn.Conv2d(widths[0], out_channels, 1)
+
+    def outputs(self, images: Tensor) -> list[Tensor]:
+        features = self.stem(images)
+        skips: list[Tensor] = []
+        for block in self.encoders:
+            inputs = functional.max_pool2d(features, 2) if skips else features
+            features = self.stage(block, inputs)
+            if self.residual:
+                features = features + functional.pad(inputs, (0, 0, 0, 0, 0, features.shape[1] - inputs.shape[1]))
+            skips.append(features)
+        for block, skip in zip(self.decoders, skips[-2::-1], strict=True):
+            features = self.stage(block, torch.cat([resize(features, skip), skip], dim=1))
+            if self.residual:
+                features = features + skip
+        return [self.head(features)]
+
+
+class TokenMLP(nn.Module):
+    def __init__(self, channels: int, shifts: Sequence[int | None]) -> None:
+        super().__init__()
+        self.shifts = shifts
+        self.embed = nn.Conv2d(channels, channels, 3, padding=1)
+        self.first, self.second = (
+            nn.Sequential(nn.Conv2d(channels, channels, 1), nn.Conv2d(channels, channels, 3, padding=1, groups=channels))
+            for _ in range(2)
+        )
+        self.norm = nn.LayerNorm(channels)
+
+    def forward(self, features: Tensor) -> Tensor:
+        tokens = self.embed(features)
+        hidden = functional.gelu(self.first(shift(tokens, self.shifts[0])))
+        mixed = tokens + self.second(shift(hidden, self.shifts[1]))
+        return self.norm(mixed.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class TripletAttention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gates = nn.ModuleList(nn.Sequential(*_conv_bn(2, 1, 7), nn.Sigmoid()) for _ in range(3))
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Averaging the three small gates first leaves one full-size product instead of three.
+        over_channels, over_height, over_width = (
+            gate(torch.stack([features.amax(axis), features.mean(axis)], dim=1))[:, 0].unsqueeze(axis) / 3
+            for axis, gate in enumerate(self.gates, start=1)
+        )
+        return features * (over_channels + over_height + over_width)
+
+
+def shift(features: Tensor, axis: int | None) -> Tensor:
+    """Move five near-equal channel groups by -2 to 2 pixels along `axis`, filling with zeros."""
+    if axis is None:
+        return features
+    channels = int(features.shape[1])
+    kernel = torch.zeros(channels, 5)
+    kernel[range(channels), [4 - 5 * channel // channels for channel in range(channels)]] = 1
+    shape, padding = ((5, 1), (2, 0)) if axis == _HEIGHT else ((1, 5), (0, 2))
+    # As a fixed depthwise convolution this is one pass, where slicing and joining takes several.
+    return functional.conv2d(features, kernel.view(channels, 1, *shape).to(features), padding=padding, groups=channels)
+
+
+def _conv_bn(inputs: int, outputs: int, kernel: int, groups: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, groups=groups, bias=False), nn.BatchNorm2d(outputs)]
+
+
+def _sandglass(inputs: int, outputs: int, token_mlp: str) -> nn.Module:
+    waist = outputs // 4
+    mixer: nn.Module = nn.Identity()
+    if token_mlp in _SHIFTS:
+        mixer = TokenMLP(waist, _SHIFTS[token_mlp])
+    elif token_mlp == "embedding":
+        mixer = nn.Conv2d(waist, waist, 3, padding=1)
+    return nn.Sequential(
+        *_conv_bn(inputs, inputs, 3, groups=inputs),
+        nn.ReLU6(inplace=True),
+        *_conv_bn(inputs, waist, 1),
+        mixer,
+        *_conv_bn(waist, outputs, 1),
+        nn.ReLU6(inplace=True),
+        *_conv_bn(outputs, outputs, 3, groups=outputs),
+        TripletAttention(),
+    )

@@ -1,0 +1,11 @@
+"""Switches off the usage reports that dependencies send by default. It must run before they are imported."""
+
+import os
+import sys
+
+
+def disable_telemetry() -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    # OpenVINO and NNCF fall back to a silent stub when this module cannot be imported.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

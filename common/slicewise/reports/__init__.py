@@ -1,0 +1,1 @@
+"""Pictures and offline HTML pages for people to look at."""

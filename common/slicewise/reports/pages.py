@@ -1,0 +1,34 @@
+"""Rendering the templates. Text in an HTML page is always escaped."""
+
+import base64
+import functools
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+from slicewise import __version__
+from slicewise_data.anatomy import colour_of
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def data_url(content: bytes, media_type: str = "image/jpeg") -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+@functools.cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("slicewise.reports"),
+        autoescape=select_autoescape(["html"]),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals["version"] = __version__
+    environment.filters["css_colour"] = lambda name: "#{:02x}{:02x}{:02x}".format(*colour_of(name))
+    environment.filters["figure"] = lambda value, digits=3: "n/a" if value is None else f"{value:.{digits}f}"
+    return environment

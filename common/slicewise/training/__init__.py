@@ -1,0 +1,1 @@
+"""Training on slices, with validation on whole volumes."""

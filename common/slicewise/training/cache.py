@@ -1,0 +1,89 @@
+"""Prepared scans on disk. They are memory-mapped when read, so a data set may be larger than memory."""
+
+import functools
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from slicewise.plan import Plan
+from slicewise.transforms.grid import IGNORED, ModelGrid
+from slicewise_data.boxes import relabel
+from slicewise_data.datasets import Case
+from slicewise_data.files import atomic_path, digest, stamp
+from slicewise_data.survey import READER_THREADS, read_as
+from slicewise_data.volume import LabelMap
+
+_LAYOUT_VERSION = 1
+_POINTS_PER_CLASS = 1000
+_PREPARATION_FIELDS = {
+    *("labels", "channels", "window_range", "body_threshold", "acquired_slices"),
+    *("spacing", "interpolate_slices", "slice_size", "stretch"),
+}
+
+
+@dataclass(frozen=True)
+class CachedCase:
+    folder: Path
+    # Classes that may be present but undrawn in this case.
+    unknown: tuple[int, ...] = ()
+
+    def array(self, name: str) -> np.ndarray:
+        """`image` (z, y, x, channels), `classes` (z, y, x), or `points`: rows of class, z, y, x."""
+        return _mapped(self.folder / f"{name}.npy")
+
+
+def classes_of(labels: LabelMap, plan: Plan) -> np.ndarray:
+    classes = relabel(labels.voxels, plan.class_of).astype(np.uint8, copy=False)
+    return classes if labels.ignored is None else np.where(labels.ignored, np.uint8(IGNORED), classes)
+
+
+def cache_cases(
+    cases: Sequence[Case], plan: Plan, root: Path, uncontoured: dict[str, Collection[int]]
+) -> list[CachedCase]:
+    """Prepare the cases that `root` lacks. An entry's name covers the files and the plan, so it is never stale."""
+    root.mkdir(parents=True, exist_ok=True, mode=0o700)
+    recipe = plan.model_dump(include=_PREPARATION_FIELDS)
+
+    def ensure(case: Case) -> CachedCase:
+        folder = root / digest(_LAYOUT_VERSION, recipe, case.name, stamp(case.files))
+        if not (folder / "points.npy").exists():
+            _prepare(case, plan, folder)
+        return CachedCase(folder, tuple(plan.class_of[value] for value in uncontoured.get(case.name, ())))
+
+    pool = ThreadPoolExecutor(READER_THREADS)
+    try:
+        return list(tqdm(pool.map(ensure, cases), "Preparing", len(cases), leave=False, disable=None))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _prepare(case: Case, plan: Plan, folder: Path) -> None:
+    volume, labels = read_as(case, plan.labels)
+    grid = ModelGrid.of(volume, plan)
+    image, classes = grid.image(volume, plan), grid.classes(classes_of(labels, plan))
+    random, flat = np.random.default_rng(0), classes.ravel()
+    # Background points come from the body: air is never shown to the network at inference.
+    candidates = random.integers(flat.size, size=8 * _POINTS_PER_CLASS)
+    first = image[..., 0].ravel()[candidates]
+    body = candidates[first > first.min()] if plan.body_threshold is not None else candidates
+    chosen = {0: (body if len(body) else candidates)[:_POINTS_PER_CLASS]}
+    labelled = np.flatnonzero((flat != 0) & (flat != IGNORED))
+    for number in np.unique(found := flat[labelled]):
+        chosen[int(number)] = random.choice(labelled[found == number], _POINTS_PER_CLASS)
+    points = np.concatenate(
+        [np.column_stack([np.full(len(at), n), *np.unravel_index(at, classes.shape)]) for n, at in chosen.items()]
+    )
+    # `points` comes last: it marks the entry as complete.
+    for name, array in (("image", image), ("classes", classes), ("points", points.astype(np.int32))):
+        with atomic_path(folder / f"{name}.npy") as partial:
+            np.save(partial, array)
+
+
+# Each map holds a file open, and systems commonly allow 1,024.
+@functools.lru_cache(maxsize=600)
+def _mapped(path: Path) -> np.ndarray:
+    return np.load(path, mmap_mode="r").view(np.ndarray)

@@ -1,0 +1,41 @@
+"""Starting from a trained bundle, whose labels and inputs may differ from the new data's."""
+
+from typing import Any
+
+import torch
+
+from slicewise.bundle import Bundle
+from slicewise.inference.torch_runtime import load_network
+from slicewise.networks import build_network
+from slicewise.networks.base import SliceNetwork
+from slicewise.plan import Plan
+from slicewise_data.structures import name_key
+
+_INPUT_FIELDS = {
+    *("channels", "window_range", "spacing", "interpolate_slices", "acquired_slices"),
+    *("slice_size", "stretch", "planes", "neighbours", "patch_size"),
+}
+
+
+def inherited_fields(old: Plan, new: Plan) -> dict[str, Any]:
+    """On the same kind of image, the network keeps seeing what it was trained on."""
+    same_kind = (old.modality, old.space, old.image_channels) == (new.modality, new.space, new.image_channels)
+    return old.model_dump(include=_INPUT_FIELDS) if same_kind else {}
+
+
+def transfer_weights(source: Bundle, network: SliceNetwork, plan: Plan) -> None:
+    """Copy all weights. A class keeps its outputs if its name is the same; a new class starts afresh."""
+    old_plan, old, state = source.plan(), load_network(source).state_dict(), network.state_dict()
+    with torch.device("meta"):
+        one_more = build_network({**source.network_definition(), "out_channels": old_plan.out_channels + 1}).state_dict()
+    old_classes = {name_key(old_plan.labels[value]): number for value, number in old_plan.class_of.items()}
+    rows = {0: 0} | {
+        number: old_classes[key] for value, number in plan.class_of.items() if (key := name_key(plan.labels[value])) in old_classes
+    }
+    for key, tensor in old.items():
+        if one_more[key].shape != tensor.shape:
+            state[key][list(rows)] = tensor[list(rows.values())]
+        elif state[key].shape != tensor.shape:
+            state[key].copy_(tensor.sum(dim=1, keepdim=True) / plan.in_channels)
+        else:
+            state[key].copy_(tensor)

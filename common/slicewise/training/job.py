@@ -1,0 +1,237 @@
+"""One training run from start to finish: check, plan, prepare, fit, validate, write the bundle."""
+
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from slicewise.bundle import Bundle
+from slicewise.inference.sliding import count_tiles
+from slicewise.inference.torch_runtime import TorchPredictor, choose_device, load_network
+from slicewise.networks import build_network, network_class
+from slicewise.networks.base import SliceNetwork
+from slicewise.networks.imagenet import initialise_from_imagenet
+from slicewise.plan import Plan
+from slicewise.planning import Budget, Planner, check_plan_overrides
+from slicewise.training import finetune
+from slicewise.training.cache import CachedCase, cache_cases
+from slicewise.training.engine import SliceTrainer
+from slicewise.training.monitor import Monitor
+from slicewise.training.processes import Processes, joined
+from slicewise.training.publish import TrainedModel, check_destination, publish, usage_hint, work_folder
+from slicewise.training.resume import Checkpoints
+from slicewise.training.sampling import PatchBatches
+from slicewise.training.selection import WeightSelection
+from slicewise.training.settings import Settings
+from slicewise.training.validation import Scores, Validator
+from slicewise_data.datasets import Case, Dataset
+from slicewise_data.datasets.splits import split
+from slicewise_data.errors import InputError, SlicewiseError, UsageError
+from slicewise_data.files import digest, exclusive, remove_partial_files, stamp
+from slicewise_data.survey import Survey, survey
+
+_log = logging.getLogger(__name__)
+# For writing the bundle and for Python to exit.
+_CLOSING_SECONDS = 4.0
+_PIXELS_PER_STEP = {"cpu": 2**15, "cuda": 2**20}
+# With no limit given, a run lasts this many passes over the slices, within these numbers of steps.
+_PASSES, _FEWEST_STEPS, _MOST_STEPS = 100, 4000, 40_000
+_POOR_DICE = 0.5
+
+
+@dataclass
+class TrainingJob:
+    template: Bundle
+    definition: dict[str, Any]
+    dataset: Dataset
+    output: Path
+    settings: Settings
+    plan_overrides: dict[str, Any] = field(default_factory=dict)
+    minutes: float | None = None
+    device: str = "auto"
+    overwrite: bool = False
+    # The names of the validation cases, where the caller has split the data.
+    held_out: Sequence[str] = ()
+    # Replace a trained model in `output` only if the new one validates at least as well.
+    only_if_better: bool = False
+    choices: dict[str, Any] = field(default_factory=dict)
+    inferer: Callable[..., Any] = lambda images, network: network(images)
+    handlers: Sequence[Any] = ()
+    began: float = field(default_factory=time.monotonic)
+
+    def run(self) -> None:
+        self._check_call()
+        with joined(choose_device(self.device)) as processes:
+            work = work_folder(self.output)
+            work.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with exclusive(work) if processes.leads else nullcontext():
+                self._train(processes, work)
+
+    def _check_call(self) -> None:
+        check_destination(self.output, self.overwrite or self.only_if_better)
+        check_plan_overrides(self.plan_overrides)
+        if self.settings.finetune:
+            source = Bundle.find(self.settings.finetune).trained().network_definition()
+            if source["_target_"] != self.definition["_target_"]:
+                raise UsageError(f"{self.settings.finetune} is a {source['_target_']}; train that network to fine-tune it")
+            self.definition = source
+        if isinstance(self.settings.pretrained, Path) and not self.settings.pretrained.is_file():
+            raise UsageError(f"the pretrained weights {self.settings.pretrained} do not exist")
+        with torch.device("meta"):
+            build_network(self.definition)
+
+    def _train(self, processes: Processes, work: Path) -> None:
+        settings = self.settings
+        surveyed = survey(self.dataset, settings.structures)
+        surveyed.raise_problems()
+        uncontoured = surveyed.uncontoured if settings.missing == "unknown" else {}
+        training, validation = self._split(surveyed)
+        plan = self._plan(surveyed, training, processes)
+        definition = self.definition | {"in_channels": plan.in_channels, "out_channels": plan.out_channels}
+        network = self._initial_network(definition, plan)
+        if processes.leads:
+            for note in surveyed.notes() if uncontoured else ():
+                _log.info(note)
+            _log.info("Training on %d cases, validating on %d.", len(training), len(validation))
+            if processes.count == 1:
+                remove_partial_files(work)
+        cached = cache_cases(training, plan, settings.cache_dir or work / "cache", uncontoured)
+        if processes.count == 1 and not settings.cache_dir:
+            for stale in set((work / "cache").iterdir()) - {case.folder for case in cached}:
+                shutil.rmtree(stale)
+
+        trainer = self._trainer(network, cached, plan, processes)
+        deadline = math.inf if self.minutes is None else self.began + 60 * self.minutes - _CLOSING_SECONDS
+        if processes.from_leader(time.monotonic() > deadline):
+            raise InputError(f"reading the data took all of the {self.minutes:g} minutes; allow more")
+        validator = Validator(validation, uncontoured)
+        tiles = max(count_tiles(case.array("classes").shape, plan) for case in cached[:20])
+        selection = WeightSelection(trainer, plan, validator, tiles, deadline)
+        files = [(case.name, stamp(case.files)) for case in (*training, *validation)]
+        identity = digest(files, plan.model_dump(), settings.model_dump(), definition, self.minutes, processes.count)
+        checkpoints = Checkpoints(selection, work / "checkpoint.pt", identity)
+        for handler in self.handlers:
+            handler.attach(trainer)
+        with closing(Monitor(selection, work)) if processes.leads else nullcontext():
+            trainer.fit(deadline)
+            if not processes.leads:
+                return
+            outcome = selection.final()
+        if outcome:
+            weights, scores = outcome
+            plan = self._with_cleanup(plan, scores, surveyed)
+            facts = self._facts(trainer, plan, scores, len(training))
+            if self._is_improvement(plan, scores, validator, processes.device):
+                publish(TrainedModel(self.template, definition, plan, weights, facts, self.choices), self.output)
+                self._report(facts)
+        checkpoints.discard()
+        if trainer.diverged:
+            kept = "the best weights before that were kept" if outcome else "no model was written"
+            raise SlicewiseError(
+                f"the loss diverged at step {trainer.steps}, and {kept}; "
+                f"try a learning_rate of {settings.learning_rate / 5:g}, or precision float32"
+            )
+
+    def _split(self, surveyed: Survey) -> tuple[list[Case], list[Case]]:
+        cases, settings = self.dataset.cases, self.settings
+        if 0 < len(self.held_out) < len(cases):
+            validation = [case for case in cases if case.name in self.held_out]
+            return [case for case in cases if case.name not in self.held_out], validation
+        pictures = surveyed.prints[cases[0].name].space == "picture"
+        return split(cases, settings.split_seed, settings.fold, settings.folds, pictures)
+
+    def _plan(self, surveyed: Survey, training: Sequence[Case], processes: Processes) -> Plan:
+        prints = [surveyed.prints[case.name] for case in training]
+        if not any(print_.structures for print_ in prints):
+            raise InputError("only the validation cases have labels; label more cases")
+        budget = Budget.of(self.minutes, processes.device.type == "cuda")
+        planner = Planner(surveyed, prints, budget, network_class(self.definition).feature_stride, self.plan_overrides)
+        plan = planner.derive()
+        if self.settings.finetune:
+            inherited = finetune.inherited_fields(Bundle.find(self.settings.finetune).plan(), plan)
+            if "window" in self.plan_overrides:
+                inherited.pop("channels", None)
+            planner = replace(planner, overrides=inherited | self.plan_overrides, reasons=[])
+            plan = planner.derive()
+        for reason in planner.reasons if processes.leads else ():
+            _log.info(reason)
+        for value, name in plan.labels.items():
+            if not any(value in print_.structures for print_ in prints):
+                _log.warning("No training case holds %s, so the model will not find it.", name)
+        return plan
+
+    def _initial_network(self, definition: Mapping[str, Any], plan: Plan) -> SliceNetwork:
+        torch.manual_seed(self.settings.seed)
+        network, pretrained = build_network(definition), self.settings.pretrained
+        if self.settings.finetune:
+            finetune.transfer_weights(Bundle.find(self.settings.finetune), network, plan)
+        elif pretrained:
+            initialise_from_imagenet(network, pretrained if isinstance(pretrained, Path) else None)
+        return network
+
+    def _trainer(self, network: SliceNetwork, cases: list[CachedCase], plan: Plan, processes: Processes) -> SliceTrainer:
+        settings, pixels = self.settings, math.prod(plan.patch_size)
+        size = settings.batch_size or int(np.clip(round(_PIXELS_PER_STEP[processes.device.type] / pixels), 4, 32))
+        per_step = size * settings.accumulation * processes.count
+        shapes = [case.array("classes").shape for case in cases]
+        epoch_steps = settings.epoch_steps
+        if epoch_steps == "slices":
+            epoch_steps = math.ceil(sum(shape[0] for shape in shapes) / per_step)
+        steps_per_pass = sum(count_tiles(shape, plan) for shape in shapes) / per_step
+        by_data = int(np.clip(_PASSES * steps_per_pass, _FEWEST_STEPS, _MOST_STEPS))
+        total = settings.steps or (settings.epochs * epoch_steps if settings.epochs else by_data)
+        batches = PatchBatches(cases, plan, settings, size, processes.rank)
+        return SliceTrainer(network, batches, settings, processes, self.inferer, total, epoch_steps)
+
+    def _with_cleanup(self, plan: Plan, scores: Scores, surveyed: Survey) -> Plan:
+        prints = surveyed.prints.values()
+        one_piece = [
+            value
+            for value in plan.labels
+            if np.mean([p.structures[value].is_one_piece for p in prints if value in p.structures] or [0]) >= 0.95
+        ]
+        helpful = scores.helpful_cleanup(one_piece)
+        return plan.model_copy(update={key: values for key, values in helpful.items() if key not in self.plan_overrides})
+
+    def _is_improvement(self, plan: Plan, scores: Scores, validator: Validator, device: torch.device) -> bool:
+        if not (self.only_if_better and (current := Bundle(self.output)).is_trained):
+            return True
+        same_cases, current_plan = replace(validator, cases=validator.cases[: scores.cases]), current.plan()
+        before = same_cases(current_plan, TorchPredictor(load_network(current), device)).mean(current_plan)
+        if scores.mean(plan) < before:
+            _log.info("Kept the current model: its Dice is %.3f, the new one's %.3f.", before, scores.mean(plan))
+        return scores.mean(plan) >= before
+
+    def _facts(self, trainer: SliceTrainer, plan: Plan, scores: Scores, training_cases: int) -> dict[str, Any]:
+        waiting = trainer.seconds_for_data / max(trainer.seconds_for_data + trainer.seconds_for_steps, 1e-9)
+        given = {"licence": self.settings.licence, "credit": self.settings.credit}
+        return {
+            "mean_dice": round(scores.mean(plan), 4),
+            "dice": {plan.labels[value]: round(dice, 4) for value, dice in scores.by_label(plan).items()},
+            "training_cases": training_cases,
+            "validation_cases": scores.cases,
+            "steps": trainer.steps,
+            "batch_size": trainer.batches.size,
+            "minutes": round((time.monotonic() - self.began) / 60, 1),
+            "device": trainer.device.type,
+            "precision": str(trainer.dtype).removeprefix("torch."),
+            "share_waiting_for_data": round(waiting, 3),
+            "parameters": sum(parameter.numel() for parameter in trainer.network.parameters()),
+            **self.dataset.credit,
+            **{key: text for key, text in given.items() if text},
+        }
+
+    def _report(self, facts: Mapping[str, Any]) -> None:
+        by_structure = ", ".join(f"{name} {dice:.3f}" for name, dice in facts["dice"].items())
+        _log.info("Validation Dice %.3f on %d case(s): %s", facts["mean_dice"], facts["validation_cases"], by_structure)
+        if poor := [name for name, dice in facts["dice"].items() if dice < _POOR_DICE]:
+            _log.warning("Do not rely on it for %s: train for longer or on more cases.", ", ".join(poor))
+        _log.info("Wrote %s. %s", self.output, usage_hint(self.output))

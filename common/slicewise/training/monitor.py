@@ -1,0 +1,74 @@
+"""Showing a run: a progress bar, TensorBoard curves with overlays, and a file that other programs can poll."""
+
+import logging
+import math
+import time
+from pathlib import Path
+
+import numpy as np
+from ignite.engine import Events
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from slicewise.training.selection import WeightSelection
+from slicewise.training.validation import Scores
+from slicewise_data.files import write_json
+
+_log = logging.getLogger(__name__)
+_CURVE_EVERY = 10
+_SECONDS_BETWEEN_UPDATES = 2
+
+
+class Monitor:
+    def __init__(self, selection: WeightSelection, folder: Path) -> None:
+        self.trainer, self.plan, self.folder = selection.trainer, selection.plan, folder
+        self.best_dice = max(selection.best_dice, 0.0)
+        self._curves = SummaryWriter(folder / "tensorboard" / time.strftime("%Y%m%d-%H%M%S"))
+        layout = "Training {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
+        self._bar = tqdm(total=1.0, initial=self.trainer.progress, bar_format=layout, smoothing=0, disable=None, leave=False)
+        self._began, self._progress_before = time.monotonic(), self.trainer.progress
+        self._updated_at, self._tenths = -math.inf, 0
+        self.trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        selection.listeners.append(self._after_validation)
+
+    def close(self) -> None:
+        self._bar.close()
+        self._curves.close()
+
+    def _after_step(self) -> None:
+        trainer, now = self.trainer, time.monotonic()
+        if trainer.steps % _CURVE_EVERY == 0:
+            self._curves.add_scalar("train/loss", trainer.smooth_loss, trainer.steps)
+            self._curves.add_scalar("train/learning_rate", trainer.optimizers[0].param_groups[0]["lr"], trainer.steps)
+        status = f"step {trainer.steps}, loss {trainer.smooth_loss:.3f}"
+        status += f", best Dice {self.best_dice:.3f}" if self.best_dice else ""
+        if not self._bar.disable:
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update(max(min(trainer.progress, 1 - 1e-9) - self._bar.n, 0))
+        elif (tenths := int(10 * trainer.progress)) > self._tenths:
+            self._tenths = tenths
+            left = (now - self._began) * (1 - trainer.progress) / max(trainer.progress - self._progress_before, 1e-9)
+            _log.info("Training %3d%%, %s left, %s", 10 * tenths, tqdm.format_interval(left), status)
+        if now - self._updated_at > _SECONDS_BETWEEN_UPDATES:
+            self._updated_at = now
+            self._write_progress()
+
+    def _after_validation(self, scores: Scores) -> None:
+        from slicewise.reports.overlays import outlined, to_grey
+
+        steps, plan = self.trainer.steps, self.plan
+        self.best_dice = max(self.best_dice, scores.mean(plan))
+        self._curves.add_scalar("validation/mean_dice", scores.mean(plan), steps)
+        for value, dice in scores.by_label(plan).items():
+            self._curves.add_scalar(f"validation_dice/{plan.labels[value]}", dice, steps)
+        if scores.example:
+            # Slices of a scan are turned to the radiological view; a picture is upright already.
+            image, *masks = (plane if plan.space == "picture" else plane[::-1, ::-1] for plane in scores.example)
+            names = {number: plan.labels[value] for value, number in plan.class_of.items()}
+            pair = [outlined(to_grey(image, plan.channels[0].window), mask, names) for mask in masks]
+            self._curves.add_image("validation/drawn_and_predicted", np.hstack(pair), steps, dataformats="HWC")
+        self._write_progress()
+
+    def _write_progress(self) -> None:
+        trainer = self.trainer
+        write_json(self.folder / "progress.json", {"progress": trainer.progress, "steps": trainer.steps, "best_dice": self.best_dice})

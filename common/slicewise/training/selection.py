@@ -1,0 +1,103 @@
+"""Validating as training goes, within a share of its time, and keeping the best weights."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from ignite.engine import Events
+from torch import Tensor
+
+from slicewise.inference.torch_runtime import TorchPredictor
+from slicewise.plan import Plan
+from slicewise.training.engine import SliceTrainer
+from slicewise.training.validation import Scores, Validator
+
+_MOST_VALIDATIONS = 20
+# Of a time limit: the share for validations along the way, and for the final one.
+_INTERIM_SHARE = 0.04
+_FINAL_SHARE = 0.04
+_SNAPSHOT_EVERY = 25
+# A forward pass takes about this share of a training step.
+_FORWARD_SHARE = 0.35
+
+
+class WeightSelection:
+    """`tiles_per_case` lets it tell from the first steps how much time the final validation will need."""
+
+    def __init__(
+        self, trainer: SliceTrainer, plan: Plan, validator: Validator, tiles_per_case: int, deadline: float
+    ) -> None:
+        self.trainer, self.plan, self.validator = trainer, plan, validator
+        self.tiles_per_case, self.deadline = tiles_per_case, deadline
+        self.listeners: list[Callable[[Scores], None]] = []
+        self.best_weights: dict[str, Tensor] | None = None
+        self.best_dice, self.lowest_loss = -1.0, math.inf
+        self.validated_at, self.validations_without_gain = 0.0, 0
+        self._seconds = deadline - time.monotonic()
+        self._steps_timed = 0
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+
+    def final(self) -> tuple[dict[str, Tensor], Scores] | None:
+        """The weights to keep and their scores; None if training diverged before there were any."""
+        trainer = self.trainer
+        if not trainer.diverged:
+            scores = self._validate(self.deadline)
+            # Scores on fewer cases cannot be compared with earlier ones, and the end of a schedule is its best guess.
+            if scores.cases < len(self.validator.cases) or scores.mean(self.plan) >= self.best_dice:
+                return self._weights(), scores
+        if self.best_weights is None:
+            return None
+        trainer.averaged.load_state_dict(self.best_weights)
+        return self.best_weights, self._validate(self.deadline)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "weights": self.best_weights if self.best_dice >= 0 else None,
+            "counters": [self.best_dice, self.validated_at, self.validations_without_gain],
+        }
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.best_weights = snapshot["weights"]
+        self.best_dice, self.validated_at, self.validations_without_gain = snapshot["counters"]
+
+    def _after_step(self) -> None:
+        trainer = self.trainer
+        if trainer.should_terminate:
+            return
+        self._steps_timed += 1
+        tiles_per_step = trainer.batches.size * trainer.settings.accumulation
+        per_case = _FORWARD_SHARE * trainer.seconds_for_steps / self._steps_timed * self.tiles_per_case / tiles_per_step
+        per_round = per_case * len(self.validator.cases)
+        if math.isfinite(self.deadline) and self._steps_timed >= 3:
+            reserve = max(min(per_round, _FINAL_SHARE * self._seconds), per_case)
+            trainer.deadline = self.deadline - min(reserve, 0.4 * self._seconds)
+        interval = max(1 / _MOST_VALIDATIONS, trainer.epoch_steps / trainer.total_steps, per_round / (_INTERIM_SHARE * self._seconds))
+        is_due = self.validated_at + interval <= trainer.progress + 1e-9 and trainer.progress <= 1 - interval / 2
+        if trainer.processes.from_leader(is_due):
+            self.validated_at = trainer.progress
+            if trainer.processes.from_leader(trainer.processes.leads and self._has_stalled()):
+                trainer.progress = 1.0
+                trainer.terminate()
+        elif self.best_dice < 0 and trainer.steps % _SNAPSHOT_EVERY == 0 and trainer.smooth_loss < self.lowest_loss:
+            # Until something is validated, these are what a diverging run falls back on.
+            self.lowest_loss, self.best_weights = trainer.smooth_loss, self._weights()
+
+    def _has_stalled(self) -> bool:
+        dice = self._validate().mean(self.plan)
+        self.validations_without_gain += 1
+        if dice > self.best_dice:
+            self.best_dice, self.best_weights, self.validations_without_gain = dice, self._weights(), 0
+        return self.validations_without_gain >= (self.trainer.settings.patience or math.inf)
+
+    def _validate(self, deadline: float = math.inf) -> Scores:
+        trainer = self.trainer
+        scores = self.validator(self.plan, TorchPredictor(trainer.averaged, trainer.device, trainer.dtype), deadline)
+        for listener in self.listeners:
+            listener(scores)
+        return scores
+
+    def _weights(self) -> dict[str, Tensor]:
+        state = self.trainer.averaged.state_dict()
+        return {key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, tensor in state.items()}

@@ -1,0 +1,92 @@
+"""Whole-volume Dice on held-out cases, by the same path as inference, and the choice of clean-up."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from slicewise.inference import segmenter
+from slicewise.inference.cleanup import closed, largest_piece
+from slicewise.inference.sliding import Predictor
+from slicewise.plan import Plan
+from slicewise.training.cache import classes_of
+from slicewise.transforms.grid import IGNORED
+from slicewise_data.boxes import box_above, grow
+from slicewise_data.datasets import Case
+from slicewise_data.survey import read_as
+
+# Closing changes every mask, so it must earn more than noise. Dropping islands changes only those that have any.
+_LEAST_CLOSING_GAIN = 0.003
+_CLOSING_NEEDS_CASES = 3
+
+
+@dataclass
+class Scores:
+    # By label value, a row per case: Dice as predicted, with only the largest piece, closed, and with both.
+    dice: dict[int, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
+    cases: int = 0
+    # The first case's image, drawn classes and predicted classes, for an overlay.
+    example: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+
+    def by_label(self, plan: Plan) -> dict[int, float]:
+        return {
+            value: float(np.mean(rows, axis=0)[(value in plan.keep_largest) + 2 * (value in plan.closing)])
+            for value, rows in sorted(self.dice.items())
+        }
+
+    def mean(self, plan: Plan) -> float:
+        return float(np.mean(list(self.by_label(plan).values()) or [0.0]))
+
+    def helpful_cleanup(self, one_piece: Collection[int]) -> dict[str, list[int]]:
+        """Islands are dropped only from structures that are a single piece in the labels."""
+        means = {value: np.mean(rows, axis=0) for value, rows in sorted(self.dice.items())}
+        largest = [value for value, mean in means.items() if value in one_piece and mean[1] > mean[0]]
+        closing = [
+            value
+            for value, mean in means.items()
+            if len(self.dice[value]) >= _CLOSING_NEEDS_CASES
+            and mean[2 + (value in largest)] > mean[int(value in largest)] + _LEAST_CLOSING_GAIN
+        ]
+        return {"keep_largest": largest, "closing": closing}
+
+
+@dataclass
+class Validator:
+    cases: Sequence[Case]
+    uncontoured: Mapping[str, Collection[int]]
+
+    def __call__(self, plan: Plan, predict: Predictor, deadline: float = np.inf) -> Scores:
+        """Score the cases in order. After the first, stop when another would overrun `deadline`."""
+        scores, slowest = Scores(), 0.0
+        for case in self.cases:
+            if (began := time.monotonic()) + slowest > deadline and scores.cases:
+                break
+            volume, labels = read_as(case, plan.labels)
+            prepared = segmenter.prepare(volume, [plan])
+            slices = segmenter.probabilities(prepared, [segmenter.Member(plan, predict)])
+            predicted, drawn = segmenter.best_classes(slices, prepared.grids[0]), classes_of(labels, plan)
+            if scores.example is None:
+                turn = prepared.grids[0].order.turn
+                best = int((turn(drawn) > 0).sum(axis=(1, 2)).argmax())
+                image, truth, guess = (turn(array)[best].copy() for array in (volume.voxels[0], drawn, predicted))
+                scores.example = image, truth, guess
+            box = box_above(np.maximum(drawn, predicted))
+            for value, number in plan.class_of.items() if box else ():
+                if value not in self.uncontoured.get(case.name, ()) and (row := _dice_row(drawn[box], predicted[box], number)):
+                    scores.dice[value].append(row)
+            scores.cases += 1
+            slowest = max(slowest, time.monotonic() - began)
+        return scores
+
+
+def _dice_row(drawn: np.ndarray, predicted: np.ndarray, number: int) -> list[float] | None:
+    if (box := box_above((drawn == number) | (predicted == number))) is None:
+        return None
+    box = grow(box, [1] * 3, drawn.shape)
+    truth, guess, counted = drawn[box] == number, predicted[box] == number, drawn[box] != IGNORED
+    largest = largest_piece(guess)
+    variants = [guess, largest, *(mask | (closed(mask) & (predicted[box] == 0)) for mask in (guess, largest))]
+    size = np.count_nonzero(truth)
+    return [2 * np.count_nonzero(truth & mask) / max(size + np.count_nonzero(mask & counted), 1) for mask in variants]

@@ -1,0 +1,85 @@
+"""The model's grid for one scan: turned to (z, y, x), cropped to the body and resampled to the plan's spacing."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from slicewise.plan import Plan
+from slicewise.transforms.intensity import Scaling
+from slicewise.transforms.resampling import blend, resample_classes, resize, weighted_slices
+from slicewise_data.boxes import Box, box_above, box_shape, grow, whole
+from slicewise_data.limits import check_voxel_count
+from slicewise_data.orientation import AxisOrder
+from slicewise_data.volume import Volume
+
+# The class of voxels that count neither in the loss nor in scores.
+IGNORED = 255
+_BODY_MARGIN_PIXELS = 2
+
+
+@dataclass(frozen=True)
+class ModelGrid:
+    order: AxisOrder
+    turned_shape: tuple[int, ...]
+    box: Box
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, volume: Volume, plan: Plan, box: Box | None = None) -> "ModelGrid":
+        """`box` replaces the crop to the body, so that the members of an ensemble cover the same region."""
+        order = AxisOrder.of(volume.affine, plan.acquired_slices)
+        turned, zoom = order.turn(volume.voxels[0]), order.spacing(volume.affine) / plan.spacing
+        if box is None and plan.body_threshold is not None and (body := box_above(turned, plan.body_threshold)):
+            box = grow(body, np.ceil(_BODY_MARGIN_PIXELS / zoom).tolist(), turned.shape)
+        box = box or whole(turned.shape)
+        size = np.array(box_shape(box))
+        if plan.slice_size:
+            zoom[1:] = plan.slice_size / size[1:]
+            if not plan.stretch:
+                zoom[1:] = np.sqrt(zoom[1] * zoom[2])
+        if not plan.interpolate_slices:
+            zoom[0] = min(zoom[0], 1)
+        shape = tuple(max(1, round(length)) for length in size * zoom)
+        check_voxel_count(shape, f"at the model's spacing, {volume.source}")
+        return cls(order, turned.shape, box, shape)
+
+    def image(self, volume: Volume, plan: Plan) -> np.ndarray:
+        """The network's input as float16 (z, y, x, channels)."""
+        voxels = self.order.turn(volume.voxels)[(slice(None), *self.box)]
+        prepared = np.empty((*self.shape, len(plan.channels)), np.float16)
+        for number, channel in enumerate(plan.channels):
+            # A grey picture stands for each channel of a colour one.
+            source = voxels[min(channel.source, len(voxels) - 1)]
+            scale = Scaling.of(source, channel, plan)
+            slices = (resize(scale(plane), self.shape[1:]) for plane in source)
+            for index, parts in enumerate(weighted_slices(slices, len(source), self.shape[0])):
+                prepared[index, ..., number] = blend(parts)
+        return prepared
+
+    def classes(self, source_classes: np.ndarray) -> np.ndarray:
+        """A class map on the scan's grid, brought to the model's."""
+        cropped = self.order.turn(source_classes)[self.box]
+        target = np.zeros(self.shape, np.uint8)
+        resample_classes(map(_one_hot, cropped), len(cropped), target)
+        return target
+
+    def restore(self, scores: Iterable[dict[int, np.ndarray]]) -> np.ndarray:
+        """The class map on the scan's own grid, from a stream of the model grid's slices."""
+        turned = np.zeros(self.turned_shape, np.uint8)
+        resample_classes(scores, self.shape[0], turned[self.box])
+        return self.order.turn_back(turned)
+
+    def restore_score(self, slices: Iterable[np.ndarray]) -> np.ndarray:
+        """One class's probability on the scan's own grid."""
+        turned = np.zeros(self.turned_shape, np.float32)
+        target = turned[self.box]
+        for index, parts in enumerate(weighted_slices(slices, self.shape[0], len(target))):
+            target[index] = resize(blend(parts), target.shape[1:])
+        return self.order.turn_back(turned)
+
+
+def _one_hot(plane: np.ndarray) -> dict[int, np.ndarray]:
+    plane = np.ascontiguousarray(plane)
+    present = np.flatnonzero(np.bincount(plane.ravel())).tolist() if plane.any() else [0]
+    return {number: (plane == number).astype(np.float32) for number in present}

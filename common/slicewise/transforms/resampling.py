@@ -1,0 +1,78 @@
+"""Resampling one slice at a time, so that no full-size float volume is ever held.
+
+Both grids always cover the same box edge to edge, so going there and back shifts nothing.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import cv2
+import numpy as np
+
+Taps = list[tuple[int, float]]
+
+
+def resize(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Linear interpolation of a float32 plane, with averaging along an axis that shrinks a lot."""
+    for_averaging = [new if new < 0.75 * old else old for old, new in zip(plane.shape, shape, strict=True)]
+    for size, method in ((for_averaging, cv2.INTER_AREA), (shape, cv2.INTER_LINEAR)):
+        if tuple(size) != plane.shape:
+            plane = cv2.resize(plane, (size[1], size[0]), interpolation=method)
+    return plane
+
+
+def slice_taps(old: int, new: int) -> list[Taps]:
+    """For each new slice, the old slices that make it up and their weights, by the same rule as `resize`."""
+    scale = old / new
+    taps = []
+    for index in range(new):
+        if new < 0.75 * old:
+            start, stop = index * scale, (index + 1) * scale
+        else:
+            start = min(max((index + 0.5) * scale - 0.5, 0), old - 1)
+            stop = start + 1
+        overlaps = ((source, min(stop, source + 1) - max(start, source)) for source in range(int(start), int(stop) + 1))
+        taps.append([(source, share / (stop - start)) for source, share in overlaps if share > 1e-6])
+    return taps
+
+
+def weighted_slices(slices: Iterable, old: int, new: int) -> Iterator[list[tuple]]:
+    """Walk a stream of `old` slices once, yielding the (slice, weight) pairs of each of `new` slices."""
+    stream, held, next_index = iter(slices), dict[int, object](), 0
+    for taps in slice_taps(old, new):
+        while next_index <= taps[-1][0]:
+            held[next_index] = next(stream)
+            next_index += 1
+        held = {index: item for index, item in held.items() if index >= taps[0][0]}
+        yield [(held[index], weight) for index, weight in taps]
+
+
+def blend(parts: Sequence[tuple[np.ndarray, float]]) -> np.ndarray:
+    (first, weight), *others = parts
+    total = first * np.float32(weight) if others or weight < 1 - 1e-5 else first
+    for plane, weight in others:
+        total = cv2.scaleAdd(plane, weight, total)
+    return total
+
+
+def resample_classes(scores: Iterable[dict[int, np.ndarray]], count: int, target: np.ndarray) -> None:
+    """Fill the zeroed (z, y, x) `target` with the best class after interpolating the scores.
+
+    Each of the `count` slices maps the classes that it holds to their scores. Only these are interpolated, which
+    keeps boundaries smooth at a cost that does not depend on how many classes the model has.
+    """
+    shape = target.shape[1:]
+    for index, parts in enumerate(weighted_slices(scores, count, len(target))):
+        classes = sorted({number for found, _ in parts for number in found})
+        if len(classes) == 1:
+            if classes[0]:
+                target[index] = classes[0]
+            continue
+        winner, best = np.full(shape, classes[0], np.uint8), None
+        for number in classes:
+            score = resize(blend([(found[number], weight) for found, weight in parts if number in found]), shape)
+            if best is None:
+                best = score
+            else:
+                np.copyto(winner, number, where=score > best)
+                best = cv2.max(best, score)
+        target[index] = winner

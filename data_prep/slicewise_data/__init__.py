@@ -1,0 +1,1 @@
+"""Files in and out. This package never imports torch or MONAI."""

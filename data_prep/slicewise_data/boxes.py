@@ -1,0 +1,57 @@
+"""Bounding boxes and voxel counts, computed without full-size temporary arrays."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+Box = tuple[slice, ...]
+
+
+def box_above(array: np.ndarray, threshold: float = 0) -> Box | None:
+    """The smallest box of a 3D array that holds every value above `threshold`."""
+    slowest = int(np.abs(array.strides).argmax())
+    stack = np.moveaxis(array, slowest, 0)
+    footprint = stack.max(axis=0) > threshold
+    if not footprint.any():
+        return None
+    hits = [footprint.any(axis=1), footprint.any(axis=0)]
+    hits.insert(slowest, stack.max(axis=(1, 2)) > threshold)
+    return tuple(slice(int(hit.argmax()), len(hit) - int(hit[::-1].argmax())) for hit in hits)
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def grow(box: Box, margins: Sequence[int], shape: Sequence[int]) -> Box:
+    return tuple(
+        slice(max(side.start - int(margin), 0), min(side.stop + int(margin), size))
+        for side, margin, size in zip(box, margins, shape, strict=True)
+    )
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in box)
+
+
+def label_boxes(labels: np.ndarray) -> dict[int, Box]:
+    """The box of each value above 0."""
+    from scipy import ndimage
+
+    if (outer := box_above(labels)) is None:
+        return {}
+    return {
+        value: tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner, strict=True))
+        for value, inner in enumerate(ndimage.find_objects(labels[outer]), start=1)
+        if inner is not None
+    }
+
+
+def relabel(labels: np.ndarray, mapping: dict[int, int]) -> np.ndarray:
+    """Replace values by `mapping`; values that it lacks become background."""
+    top = max([int(labels.max()), *mapping])
+    table = np.zeros(top + 1, dtype=np.min_scalar_type(max([1, *mapping.values()])))
+    table[list(mapping)] = list(mapping.values())
+    if labels.dtype == table.dtype and np.array_equal(table, np.arange(top + 1)):
+        return labels
+    return table[labels]

@@ -1,0 +1,74 @@
+"""What every layout is turned into: cases that know how to read themselves."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from slicewise_data import formats
+from slicewise_data.errors import InputError
+from slicewise_data.structures import on_grid_of
+from slicewise_data.volume import LabelMap, Volume, largest_shift
+
+# Reads a case. The argument holds the `name_key` of each wanted structure, or is None for all.
+CaseReader = Callable[[Collection[str] | None], tuple[Volume, LabelMap]]
+
+
+class Problem(NamedTuple):
+    case: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Case:
+    """A labelled scan. `read` returns the labels on the image's grid; they carry names where the files do."""
+
+    name: str
+    files: tuple[Path, ...]
+    read: CaseReader
+    patient: str
+
+
+@dataclass
+class Dataset:
+    layout: str
+    cases: list[Case]
+    # Labelled cases that the layout sets aside for testing. Training never reads them.
+    test_cases: list[Case] = field(default_factory=list)
+    names: dict[int, str] | None = None
+    modalities: list[str] | None = None
+    problems: list[Problem] = field(default_factory=list)
+    # Licence and credit, which a trained bundle repeats.
+    credit: dict[str, str] = field(default_factory=dict)
+
+
+def file_case(
+    name: str, images: Sequence[Path], label: Path, patient: str | None = None, ignore_value: int | None = None
+) -> Case:
+    """A case of one file per channel and one label file."""
+
+    def read(wanted: Collection[str] | None) -> tuple[Volume, LabelMap]:
+        image = read_channels(images)
+        labels = on_grid_of(formats.read_labels(label), image)
+        if ignore_value is not None and (ignored := labels.voxels == ignore_value).any():
+            labels = replace(labels, voxels=np.where(ignored, 0, labels.voxels), ignored=ignored)
+        return image, labels
+
+    return Case(name, (*images, label), read, patient or patient_in(name))
+
+
+def read_channels(paths: Sequence[Path]) -> Volume:
+    first, *others = map(formats.read_volume, paths)
+    for other in others:
+        if other.shape != first.shape or largest_shift(first.shape, first.affine, other.affine) > 0.1:
+            raise InputError(f"the channels {first.source} and {other.source} are on different grids")
+    return replace(first, voxels=np.concatenate([v.voxels for v in (first, *others)])) if others else first
+
+
+def patient_in(name: str) -> str:
+    """The part of a case's name that names the patient: `patient001_frame12` is a scan of `patient001`."""
+    scan = r"[_\-. ](?:(?:frame|slice|phase|visit|ses|session|scan|study|run|tp|time|series)[_-]?\d+|ed|es)(?![a-z])"
+    return re.split(scan, name, maxsplit=1, flags=re.IGNORECASE)[0] or name
