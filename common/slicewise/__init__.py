@@ -28,8 +28,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "networks":
-        return importlib.import_module("slicewise.networks")
+    if name in ("networks", "workflow"):
+        return importlib.import_module(f"slicewise.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'slicewise' has no attribute '{name}'")
     return getattr(importlib.import_module(_HOMES[name]), name)

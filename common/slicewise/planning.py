@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from slicewise.plan import AXES, Plan
-from slicewise_data.errors import UsageError, unknown_name
+from slicewise.transforms.windows import parse_windows
+from slicewise_data.errors import unknown_name
 from slicewise_data.fingerprint import Fingerprint, StructurePrint, body_threshold
 from slicewise_data.orientation import THICK_SLICE_RATIO
 from slicewise_data.survey import Survey
 
-WINDOW_PRESETS = {"abdomen": (-160, 240), "lung": (-1350, 150), "bone": (-500, 1300), "brain": (0, 80)}
 # The narrowest structure should be this many pixels wide, where the scan's own resolution allows.
 _PIXELS_PER_WIDTH = 3.0
 _LARGEST_MULTI_PLANE_SIDE = 192
@@ -99,11 +99,15 @@ class Planner:
         croppable = self.fields["space"] != "picture" and count == 1 and all(p.labels_lie_in_body for p in self.prints)
         if croppable and (self.fields["hounsfield"] or all(print_.lowest >= 0 for print_ in self.prints)):
             threshold = body_threshold(self.fields["hounsfield"])
-            self._decide(f"Cropped to voxels above {threshold:g}, since no label lies outside.", body_threshold=threshold)
+            self._decide(
+                f"Cropped to voxels above {threshold:g}, since no label lies outside.", body_threshold=threshold
+            )
 
     def _ct_windows(self, source: int) -> list[tuple[float, float]]:
         """A window over all structures, and a narrow one too if it would flatten the contrast of some."""
-        ranges = np.array([np.median([s.intensities[source] for s in found], axis=0) for found in self._structures().values()])
+        ranges = np.array(
+            [np.median([s.intensities[source] for s in found], axis=0) for found in self._structures().values()]
+        )
 
         def around(rows: np.ndarray, low: int, high: int) -> tuple[float, float]:
             lowest, highest = rows[:, low].min(), rows[:, high].max()
@@ -123,7 +127,9 @@ class Planner:
         for found in structures.values():
             lopsided |= _keeps_to_one_side([s.centre for s in found], np.median([s.spread for s in found], axis=0))
         for one, other in itertools.combinations(structures, 2):
-            pairs = [(p.structures[one], p.structures[other]) for p in self.prints if {one, other} <= p.structures.keys()]
+            pairs = [
+                (p.structures[one], p.structures[other]) for p in self.prints if {one, other} <= p.structures.keys()
+            ]
             if pairs:
                 offsets = np.array([a.centre - b.centre for a, b in pairs])
                 spread = np.median([(a.spread + b.spread) / 2 for a, b in pairs], axis=0)
@@ -135,7 +141,11 @@ class Planner:
         # In a patient, up and front are never interchangeable, wherever the labels lie.
         candidates = (1, 2) if self.fields["space"] == "picture" else (2,)
         flips = [AXES[axis] for axis in candidates if not lopsided[axis]]
-        reason = f"Flips along {', '.join(flips)}: the labels are symmetric." if flips else "No flips: the labels have sides."
+        reason = (
+            f"Flips along {', '.join(flips)}: the labels are symmetric."
+            if flips
+            else "No flips: the labels have sides."
+        )
         self._decide(reason, flips=flips, sided=sided)
 
     def _resolution(self) -> None:
@@ -150,7 +160,11 @@ class Planner:
         if pictures:
             # Pictures have no scale of their own, so widths count as shares of each picture's side.
             widths = [
-                [p.structures[v].width * side / np.sqrt(p.shape[1] * p.shape[2]) for p in self.prints if v in p.structures]
+                [
+                    p.structures[v].width * side / np.sqrt(p.shape[1] * p.shape[2])
+                    for p in self.prints
+                    if v in p.structures
+                ]
                 for v in self._structures()
             ]
         else:
@@ -195,7 +209,7 @@ class Planner:
             pixel = max(min(plan.spacing[1:]), min(native[1:]))
             ratio = plan.spacing[0] / pixel
             neighbours = 2 if ratio <= 1.5 else 1 if ratio <= 4 else 0
-            compact = 24 <= size.min() and size.max() <= _LARGEST_MULTI_PLANE_SIDE
+            compact = size.min() >= 24 and size.max() <= _LARGEST_MULTI_PLANE_SIDE
             if compact and 0.8 <= ratio <= 1.25 and plan.space == "patient" and not plan.slice_size:
                 # A sagittal slice does not show which side it is from.
                 planes = ["axial", "coronal"] if plan.sided else ["axial", "coronal", "sagittal"]
@@ -221,21 +235,6 @@ def check_plan_overrides(overrides: Mapping[str, Any]) -> None:
     stand_in = {"labels": {1: ""}, "modality": "", "image_channels": 1000, "channels": [{}], "patch_size": (32, 32)}
     checkable = {key: value for key, value in overrides.items() if key not in ("window", "keep_largest", "closing")}
     Plan.parse({**stand_in, **checkable}, "plan field")
-
-
-def parse_windows(value: Any) -> list[tuple[float, float]]:
-    """A preset's name, `[lowest, highest]`, or a list of either."""
-    if isinstance(value, str):
-        names = [name.strip().lower() for name in value.split(",")]
-        for name in set(names) - WINDOW_PRESETS.keys():
-            raise unknown_name("window", name, WINDOW_PRESETS)
-        return [WINDOW_PRESETS[name] for name in names]
-    if isinstance(value, list | tuple) and value:
-        if not any(isinstance(item, int | float) for item in value):
-            return [window for item in value for window in parse_windows(item)]
-        if len(value) == 2 and all(isinstance(item, int | float) for item in value) and value[0] < value[1]:
-            return [(value[0], value[1])]
-    raise UsageError(f"wrong window {value!r}: give a preset ({', '.join(WINDOW_PRESETS)}) or [lowest, highest]")
 
 
 def _modality(name: str, unstated: str) -> str:

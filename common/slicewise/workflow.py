@@ -19,7 +19,15 @@ T = TypeVar("T")
 # Sections that take any key, and are checked by what reads them.
 _OPEN_SECTIONS = {"network_def", "plan", "settings", "recipes"}
 # Keys that MONAI itself adds.
-_MONAI_KEYS = {"_meta_", "_disabled_", "_requires_", "save_execute_config", "tracking_uri", "experiment_name", "run_name"}
+_MONAI_KEYS = {
+    "_meta_",
+    "_disabled_",
+    "_requires_",
+    "save_execute_config",
+    "tracking_uri",
+    "experiment_name",
+    "run_name",
+}
 
 
 class Runnable(Protocol):
@@ -111,7 +119,9 @@ def train(
     return Path(output_dir)
 
 
-def configured_trainer(template: str | Path, dataset_dir: str | Path | None, output_dir: str | Path, **overrides: Any) -> Any:
+def configured_trainer(
+    template: str | Path, dataset_dir: str | Path | None, output_dir: str | Path, **overrides: Any
+) -> Any:
     """The trainer of the template's own train.json, so that every interface takes the same path."""
     # As Path objects, folders that start with $ or @ are not taken for config expressions.
     overrides |= {"dataset_dir": dataset_dir and Path(dataset_dir), "output_dir": Path(output_dir)}

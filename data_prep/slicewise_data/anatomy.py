@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from slicewise_data.files import digest
-from slicewise_data.structures import name_key
+from slicewise_data.text import name_key
 
 
 class Concept(NamedTuple):
@@ -59,7 +59,9 @@ _ORGANS = (
 )
 _PAIRED = {"Adrenal gland", "Breast", "Femur", "Hippocampus", "Kidney", "Lung", "Optic nerve", "Parotid gland"}
 _BY_NAME = {
-    name.lower().replace(" ", ""): Concept(code, meaning) for code, meaning, *others in _ORGANS for name in (meaning, *others)
+    name.lower().replace(" ", ""): Concept(code, meaning)
+    for code, meaning, *others in _ORGANS
+    for name in (meaning, *others)
 }
 
 

@@ -78,7 +78,9 @@ def fingerprint(image: Volume, labels: LabelMap) -> Fingerprint:
     )
 
 
-def _structure(mask: np.ndarray, voxels: np.ndarray, box: Box, middle: np.ndarray, spacing: np.ndarray) -> StructurePrint:
+def _structure(
+    mask: np.ndarray, voxels: np.ndarray, box: Box, middle: np.ndarray, spacing: np.ndarray
+) -> StructurePrint:
     count = int(np.count_nonzero(mask))
     centre, spread = np.zeros(3), np.zeros(3)
     for axis, side in enumerate(box):
@@ -98,5 +100,7 @@ def _structure(mask: np.ndarray, voxels: np.ndarray, box: Box, middle: np.ndarra
         spread=spread,
         width=float(4 * count * spacing[1] * spacing[2] / outline),
         is_one_piece=bool(pieces.max() > 0.98 * pieces.sum()),
-        intensities=np.percentile(voxels[(slice(None), *coarse)][:, mask[coarse]].astype(float), _PERCENTILES, axis=1).T,
+        intensities=np.percentile(
+            voxels[(slice(None), *coarse)][:, mask[coarse]].astype(float), _PERCENTILES, axis=1
+        ).T,
     )

@@ -1,7 +1,5 @@
 """Named structures as one label map, and label maps on their image's grid."""
 
-import re
-import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -10,15 +8,11 @@ import numpy as np
 from slicewise_data.boxes import Box, box_above
 from slicewise_data.errors import InputError
 from slicewise_data.limits import MAX_STRUCTURES
+from slicewise_data.text import name_key
 from slicewise_data.volume import LabelMap, Volume, largest_shift
 
 _SAME_GRID_VOXELS = 0.1
 _LEAST_SHARE_INSIDE = 0.98
-
-
-def name_key(name: str) -> str:
-    """What two spellings of a name share: letter case, separators and Unicode form do not matter."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip()).casefold()
 
 
 def merge_structures(masks: Iterable[tuple[str, np.ndarray]], shape: tuple[int, ...], affine: np.ndarray) -> LabelMap:

@@ -12,7 +12,7 @@ from slicewise_data.datasets import Case, Dataset, Problem
 from slicewise_data.errors import DatasetError, SlicewiseError, describe, unknown_name
 from slicewise_data.fingerprint import Fingerprint, fingerprint
 from slicewise_data.limits import MAX_STRUCTURES
-from slicewise_data.structures import name_key
+from slicewise_data.text import name_key
 from slicewise_data.volume import LabelMap, Volume
 
 # More threads would mostly add memory: each holds a whole scan.
@@ -23,6 +23,8 @@ READER_THREADS = 2
 class Survey:
     dataset: Dataset
     labels: dict[int, str] = field(default_factory=dict)
+    # False where the files only number their structures, and the names in `labels` are made up.
+    is_named: bool = True
     prints: dict[str, Fingerprint] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     # By case, the labels that may simply not have been drawn there.
@@ -110,6 +112,7 @@ def _number_structures(result: Survey, own_names: dict[str, dict[int, str]], str
         commonest = {name_key(name): name for name, _ in reversed(spellings.most_common())}
         labels = {value: commonest[key] for value, key in enumerate(sorted(commonest), start=1)}
     else:
+        result.is_named = False
         labels = {value: "foreground" if numbered == {1} else f"label_{value}" for value in sorted(numbered)}
     values = {name_key(name): value for value, name in labels.items()}
     if len(values) < len(labels):
@@ -129,7 +132,9 @@ def _number_structures(result: Survey, own_names: dict[str, dict[int, str]], str
         if undeclared := [str(names.get(value, value)) for value, new in mapping.items() if new is None]:
             cause = f"its label holds {', '.join(undeclared[:8])}, which the data set does not declare"
             result.problems.append(Problem(case, cause))
-        kept = {new: print_.structures[old] for old, new in mapping.items() if new in chosen and old in print_.structures}
+        kept = {
+            new: print_.structures[old] for old, new in mapping.items() if new in chosen and old in print_.structures
+        }
         result.prints[case] = replace(print_, structures={new: kept[new] for new in kept if new})
         # A picture shows only some classes as a rule. An empty named structure was looked for and not found.
         if print_.space != "picture" and (absent := chosen - set(mapping.values())):
@@ -139,7 +144,11 @@ def _number_structures(result: Survey, own_names: dict[str, dict[int, str]], str
 
 def _odd_cases(result: Survey) -> list[Problem]:
     """Cases that differ from the majority in a way that one model cannot bridge."""
-    kinds = {"patient": "a scan with an orientation", "array": "a volume without an orientation", "picture": "a 2D image"}
+    kinds = {
+        "patient": "a scan with an orientation",
+        "array": "a volume without an orientation",
+        "picture": "a 2D image",
+    }
     traits: list[Callable[[Fingerprint], str | None]] = [
         lambda print_: kinds[print_.space],
         # Grey pictures among colour ones are repeated to three channels.
@@ -150,7 +159,9 @@ def _odd_cases(result: Survey) -> list[Problem]:
     for trait in traits:
         found = {case: value for case, print_ in result.prints.items() if (value := trait(print_))}
         for usual, _ in Counter(found.values()).most_common(1):
-            problems += [Problem(case, f"it is {value}, but most are {usual}") for case, value in found.items() if value != usual]
+            problems += [
+                Problem(case, f"it is {value}, but most are {usual}") for case, value in found.items() if value != usual
+            ]
     with_air = [print_.looks_like_ct for print_ in result.prints.values()]
     if sum(with_air) > len(with_air) / 2:
         cause = "it has no negative value, so it is not in Hounsfield units as the other cases are"

@@ -25,7 +25,11 @@ class Model:
     """One trained bundle or an ensemble of several. Nothing is read until it is needed; see `load`."""
 
     def __init__(
-        self, bundles: str | Path | Sequence[str | Path], device: str = "auto", precision: str = "auto", flips: bool = False
+        self,
+        bundles: str | Path | Sequence[str | Path],
+        device: str = "auto",
+        precision: str = "auto",
+        flips: bool = False,
     ) -> None:
         self._names = [bundles] if isinstance(bundles, str | Path) else list(bundles)
         self.device, self.precision, self.flips = str(device), precision, flips
@@ -35,7 +39,9 @@ class Model:
         volume = as_volume(scan)
         return segmenter.finish(self.classes(self.prepare(volume)), volume, self.plan)
 
-    def segment_with_probabilities(self, scan: str | Path | Volume) -> tuple[LabelMap, Iterator[tuple[int, np.ndarray]]]:
+    def segment_with_probabilities(
+        self, scan: str | Path | Volume
+    ) -> tuple[LabelMap, Iterator[tuple[int, np.ndarray]]]:
         """The mask, and each label value with its probability map. The maps are made one at a time, as they are read."""
         volume = as_volume(scan)
         prepared = self.prepare(volume)
@@ -53,6 +59,11 @@ class Model:
             (value, grid.restore_score(plane.astype(np.float32) for plane in kept[number]))
             for value, number in self.plan.class_of.items()
         )
+
+    def load(self) -> "Model":
+        """Read and compile now, so that a fault in the model is not blamed on the first scan."""
+        _ = self.members, self.identity
+        return self
 
     def prepare(self, volume: Volume) -> Prepared:
         return segmenter.prepare(volume, self.plans)
@@ -89,7 +100,9 @@ class Model:
 
     @cached_property
     def members(self) -> list[Member]:
-        return [Member(plan, self._predictor(bundle, plan)) for bundle, plan in zip(self.bundles, self.plans, strict=True)]
+        return [
+            Member(plan, self._predictor(bundle, plan)) for bundle, plan in zip(self.bundles, self.plans, strict=True)
+        ]
 
     @cached_property
     def identity(self) -> str:
@@ -98,14 +111,18 @@ class Model:
         return digest(networks, [plan.model_dump() for plan in self.plans], self.precision, self.flips)
 
     def _predictor(self, bundle: Bundle, plan: Plan) -> Predictor:
-        may_use_gpu = _has_cuda_driver() and bundle.weights_file.is_file() if self.device == "auto" else self.device != "cpu"
+        may_use_gpu = (
+            _has_cuda_driver() and bundle.weights_file.is_file() if self.device == "auto" else self.device != "cpu"
+        )
         if may_use_gpu:
             import torch
 
             from slicewise.inference.torch_runtime import TorchPredictor, choose_device, load_network
 
             if (device := choose_device(self.device)).type == "cuda":
-                return TorchPredictor(load_network(bundle), device, torch.float32 if self.precision == "float32" else None)
+                return TorchPredictor(
+                    load_network(bundle), device, torch.float32 if self.precision == "float32" else None
+                )
 
         from slicewise.inference.openvino_runtime import OpenVinoPredictor, network_graph
 
@@ -116,9 +133,7 @@ def load(
     model: str | Path | Sequence[str | Path], device: str = "auto", precision: str = "auto", flips: bool = False
 ) -> Model:
     """Open a trained bundle's folder or a shipped bundle's name. Several of them make an ensemble."""
-    loaded = Model(model, device, precision, flips)
-    loaded.members  # noqa: B018  Fail now rather than at the first scan.
-    return loaded
+    return Model(model, device, precision, flips).load()
 
 
 def as_volume(scan: str | Path | Volume) -> Volume:

@@ -31,7 +31,11 @@ class OpenVinoPredictor:
         core = ov.Core()
         has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         self.precision = "bf16" if precision == "bfloat16" or (precision == "auto" and has_bfloat16) else "f32"
-        options = {"PERFORMANCE_HINT": "THROUGHPUT", "INFERENCE_PRECISION_HINT": self.precision, "ENABLE_CPU_PINNING": False}
+        options = {
+            "PERFORMANCE_HINT": "THROUGHPUT",
+            "INFERENCE_PRECISION_HINT": self.precision,
+            "ENABLE_CPU_PINNING": False,
+        }
         self._queue = ov.AsyncInferQueue(core.compile_model(graph, "CPU", options))
         self._queue.set_callback(_collect)
         self._lock = threading.Lock()

@@ -47,7 +47,9 @@ def check_applicable(volume: Volume, plan: Plan) -> None:
         raise InputError(f"{volume.source} records no orientation, so left cannot be told from right")
     check_modality(volume.modality, plan)
     if len(volume.voxels) != plan.image_channels and volume.space != "picture":
-        raise InputError(f"{volume.source} has {len(volume.voxels)} channel(s), but the model takes {plan.image_channels}")
+        raise InputError(
+            f"{volume.source} has {len(volume.voxels)} channel(s), but the model takes {plan.image_channels}"
+        )
     if volume.modality is None and plan.modality == "MR" and volume.looks_like_ct():
         raise NotApplicableError("its values are those of a CT, but the model is for MR")
     if volume.modality is None and plan.hounsfield and volume.voxels[0].min() >= 0:
@@ -97,5 +99,6 @@ def _resampled(slices: Iterator[np.ndarray], old: Sequence[int], new: Sequence[i
     if tuple(old) == tuple(new):
         return slices
     return (
-        np.stack([resize(score, new[1:]) for score in blend(parts)]) for parts in weighted_slices(slices, old[0], new[0])
+        np.stack([resize(score, new[1:]) for score in blend(parts)])
+        for parts in weighted_slices(slices, old[0], new[0])
     )

@@ -82,7 +82,9 @@ def count_tiles(shape: Sequence[int], plan: Plan) -> int:
     total = 0
     for plane in plan.planes:
         count, *sides = along(np.empty((*shape, 0)), plane).shape[:3]
-        per_side = (len(tile_starts(slice(0, side), size, side)) for side, size in zip(sides, plan.patch_size, strict=True))
+        per_side = (
+            len(tile_starts(slice(0, side), size, side)) for side, size in zip(sides, plan.patch_size, strict=True)
+        )
         total += count * math.prod(per_side)
     return total
 
@@ -91,7 +93,14 @@ class _Slab:
     """Sums weighted predictions for the slices from `first` on. Upright tiles have their top edge at `top`."""
 
     def __init__(
-        self, image: np.ndarray, plan: Plan, predict: Predictor, sums: np.ndarray, first: int, top: int, weights: np.ndarray
+        self,
+        image: np.ndarray,
+        plan: Plan,
+        predict: Predictor,
+        sums: np.ndarray,
+        first: int,
+        top: int,
+        weights: np.ndarray,
     ) -> None:
         self.image, self.plan, self.predict, self.sums = image, plan, predict, sums
         self.first, self.top, self.weights = first, top, weights
@@ -107,7 +116,9 @@ class _Slab:
         target = np.moveaxis(self.sums, axis + 1, 0)
         rows, columns = (
             list(zip(starts := tile_starts(extent, size, limit), blending_weights(starts, size), strict=True))
-            for extent, size, limit in zip(box[:axis] + box[axis + 1 :], self.plan.patch_size, stack.shape[1:3], strict=True)
+            for extent, size, limit in zip(
+                box[:axis] + box[axis + 1 :], self.plan.patch_size, stack.shape[1:3], strict=True
+            )
         )
         slice_offset, row_offset = (self.first, 0) if plane == "axial" else (0, self.first)
         if plane != "axial":
@@ -120,7 +131,9 @@ class _Slab:
             for ((row, down), (column, across)), scores in zip(tiles, outputs, strict=True):
                 inside, placed = tile_overlap((row - row_offset, column), self.plan.patch_size, target.shape[2:])
                 scores *= np.outer(down, across)
-                target[(slice(begin - slice_offset, slices.stop - slice_offset), ..., *inside)] += scores[(..., *placed)]
+                target[(slice(begin - slice_offset, slices.stop - slice_offset), ..., *inside)] += scores[
+                    (..., *placed)
+                ]
 
 
 def _body_box(image: np.ndarray, slices: slice, empty: np.ndarray | None) -> Box | None:

@@ -63,7 +63,9 @@ class TorchPredictor:
             try:
                 with torch.inference_mode(), autocast(self.device, self.dtype):
                     batches = torch.from_numpy(tiles).split(size)
-                    outputs = [self.network(batch.to(self.device, memory_format=torch.channels_last)) for batch in batches]
+                    outputs = [
+                        self.network(batch.to(self.device, memory_format=torch.channels_last)) for batch in batches
+                    ]
                     return torch.cat(outputs).contiguous().cpu().numpy()
             except torch.OutOfMemoryError:
                 if size == 1:

@@ -17,7 +17,7 @@ _MODULES = {
     "CDCADeepLab": "cdca_deeplab",
     "BaselineUNet": "baseline_unet",
 }
-__all__ = ["SMLP", "ACSNet", "BaselineUNet", "CDCADeepLab", "SwinUnet"]  # noqa: F822
+__all__ = ["SMLP", "ACSNet", "BaselineUNet", "CDCADeepLab", "SwinUnet"]
 
 
 def __getattr__(name: str) -> Any:

@@ -20,9 +20,12 @@ class ACSNet(SliceNetwork):
     """`lca`, `gcm` and `asm` switch local context attention, the global context module and adaptive selection."""
 
     feature_stride = 2
+    output_bias = "head.2.bias"
     imagenet_name = "resnet34.tv_in1k"
 
-    def __init__(self, in_channels: int, out_channels: int, lca: bool = True, gcm: bool = True, asm: bool = True) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, lca: bool = True, gcm: bool = True, asm: bool = True
+    ) -> None:
         super().__init__()
         self.lca = lca
         self.encoder = ResNetEncoder("resnet34", in_channels)

@@ -20,6 +20,8 @@ class SliceNetwork(nn.Module):
     exports_any_size: ClassVar[bool] = True
     # The timm weights that initialise the encoder.
     imagenet_name: str | None = None
+    # The name of the last layer's bias.
+    output_bias: ClassVar[str]
     recompute_activations = False
 
     def forward(self, images: Tensor) -> Tensor:
@@ -34,6 +36,11 @@ class SliceNetwork(nn.Module):
     def load_imagenet(self, weights: Mapping[str, Tensor]) -> None:
         """Initialise from the state dict of `imagenet_name`. A missing tensor is an error."""
         raise NotImplementedError
+
+    def set_priors(self, log_shares: Tensor) -> None:
+        """Start the output at the classes' frequencies, which a short run would otherwise spend long learning."""
+        bias = self.get_parameter(self.output_bias)
+        bias.data.copy_(log_shares.repeat_interleave(len(bias) // len(log_shares)))
 
     def stage(self, module: nn.Module, features: Tensor) -> Tensor:
         """Run one stage, trading time for memory where gradient checkpointing is on."""

@@ -8,6 +8,7 @@ from slicewise.networks.base import SliceNetwork
 
 class BaselineUNet(SliceNetwork):
     feature_stride = 2
+    output_bias = "unet.model.2.1.conv.unit0.conv.bias"
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()

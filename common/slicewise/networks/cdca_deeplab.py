@@ -16,6 +16,7 @@ class CDCADeepLab(SliceNetwork):
     """`fusions` lists the encoder maps, by stride, that join the decoder through CDCA; none gives DeepLabV3+."""
 
     feature_stride = 4
+    output_bias = "head.2.bias"
 
     def __init__(
         self,

@@ -11,7 +11,9 @@ from slicewise.networks.base import adapt_first_layer
 class ResNetEncoder(nn.Module):
     def __init__(self, name: str, in_channels: int, output_stride: int = 32) -> None:
         super().__init__()
-        if not name.startswith(("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")) or not timm.is_model(name):
+        if not name.startswith(("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")) or not timm.is_model(
+            name
+        ):
             raise ValueError(f"'{name}' is not one of timm's ResNets, such as resnet18.a1_in1k")
         self.resnet = timm.create_model(name, in_chans=in_channels, num_classes=0, output_stride=output_stride)
         self.channels = [stage["num_chs"] for stage in self.resnet.feature_info]  # type: ignore[union-attr]
@@ -27,5 +29,7 @@ class ResNetEncoder(nn.Module):
 
     def load_imagenet(self, weights: Mapping[str, Tensor]) -> None:
         state = {key: tensor for key, tensor in weights.items() if not key.startswith("fc.")}
-        state["conv1.weight"] = adapt_first_layer(state["conv1.weight"], self.resnet.get_parameter("conv1.weight").shape[1])
+        state["conv1.weight"] = adapt_first_layer(
+            state["conv1.weight"], self.resnet.get_parameter("conv1.weight").shape[1]
+        )
         self.resnet.load_state_dict(state)

@@ -21,7 +21,13 @@ TOKEN_MLPS = (*_SHIFTS, "embedding", "none")
 
 
 class SMLP(SliceNetwork):
-    """`token_mlp` is one of `TOKEN_MLPS`. `residual` adds parameter-free shortcuts, which the article leaves open."""
+    """`token_mlp` is one of `TOKEN_MLPS`. The article leaves the rest open.
+
+    `residual` adds parameter-free shortcuts. A block's waist is its width over `squeeze`. With a `stem_stride` of 2
+    the blocks work on a quarter of the pixels, and the head gives 2 x 2 logits for each.
+    """
+
+    output_bias = "head.bias"
 
     def __init__(
         self,
@@ -30,23 +36,30 @@ class SMLP(SliceNetwork):
         widths: Sequence[int] = (24, 48, 96, 192, 400),
         token_mlp: str = "full",
         residual: bool = True,
+        squeeze: int = 4,
+        stem_stride: int = 1,
     ) -> None:
         super().__init__()
         if token_mlp not in TOKEN_MLPS:
             raise ValueError(f"token_mlp is one of {', '.join(TOKEN_MLPS)}, not '{token_mlp}'")
-        if not 2 <= len(widths) <= 5 or list(widths) != sorted(widths):
-            raise ValueError("widths lists two to five numbers in rising order")
+        if not 2 <= len(widths) <= 5 or list(widths) != sorted(widths) or stem_stride not in (1, 2):
+            raise ValueError("widths lists two to five numbers in rising order, and stem_stride is 1 or 2")
         self.residual = residual
-        self.stem = nn.Sequential(*_conv_bn(in_channels, widths[0], 3), nn.ReLU6(inplace=True))
-        self.encoders = nn.ModuleList(_sandglass(*pair, token_mlp) for pair in pairwise([widths[0], *widths]))
-        self.decoders = nn.ModuleList(_sandglass(deep + skip, skip, token_mlp) for deep, skip in pairwise(widths[::-1]))
-        self.head = nn.Conv2d(widths[0], out_channels, 1)
+        self.stem = nn.Sequential(
+            *_conv_bn(in_channels, widths[0], 1 + 2 * stem_stride, stride=stem_stride), nn.ReLU6(inplace=True)
+        )
+        self.encoders = nn.ModuleList(_sandglass(*pair, squeeze, token_mlp) for pair in pairwise([widths[0], *widths]))
+        self.decoders = nn.ModuleList(
+            _sandglass(deep + skip, skip, squeeze, token_mlp) for deep, skip in pairwise(widths[::-1])
+        )
+        self.head = nn.Conv2d(widths[0], out_channels * stem_stride**2, 1)
+        self.stem_stride = stem_stride
 
     def outputs(self, images: Tensor) -> list[Tensor]:
         features = self.stem(images)
         skips: list[Tensor] = []
         for block in self.encoders:
-            inputs = functional.max_pool2d(features, 2) if skips else features
+            inputs = functional.max_pool2d(features, 2, ceil_mode=True) if skips else features
             features = self.stage(block, inputs)
             if self.residual:
                 features = features + functional.pad(inputs, (0, 0, 0, 0, 0, features.shape[1] - inputs.shape[1]))
@@ -55,7 +68,7 @@ class SMLP(SliceNetwork):
             features = self.stage(block, torch.cat([resize(features, skip), skip], dim=1))
             if self.residual:
                 features = features + skip
-        return [self.head(features)]
+        return [functional.pixel_shuffle(self.head(features), self.stem_stride)]
 
 
 class TokenMLP(nn.Module):
@@ -64,7 +77,9 @@ class TokenMLP(nn.Module):
         self.shifts = shifts
         self.embed = nn.Conv2d(channels, channels, 3, padding=1)
         self.first, self.second = (
-            nn.Sequential(nn.Conv2d(channels, channels, 1), nn.Conv2d(channels, channels, 3, padding=1, groups=channels))
+            nn.Sequential(
+                nn.Conv2d(channels, channels, 1), nn.Conv2d(channels, channels, 3, padding=1, groups=channels)
+            )
             for _ in range(2)
         )
         self.norm = nn.LayerNorm(channels)
@@ -102,12 +117,12 @@ def shift(features: Tensor, axis: int | None) -> Tensor:
     return functional.conv2d(features, kernel.view(channels, 1, *shape).to(features), padding=padding, groups=channels)
 
 
-def _conv_bn(inputs: int, outputs: int, kernel: int, groups: int = 1) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, groups=groups, bias=False), nn.BatchNorm2d(outputs)]
+def _conv_bn(inputs: int, outputs: int, kernel: int, groups: int = 1, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False), nn.BatchNorm2d(outputs)]
 
 
-def _sandglass(inputs: int, outputs: int, token_mlp: str) -> nn.Module:
-    waist = outputs // 4
+def _sandglass(inputs: int, outputs: int, squeeze: int, token_mlp: str) -> nn.Module:
+    waist = outputs // squeeze
     mixer: nn.Module = nn.Identity()
     if token_mlp in _SHIFTS:
         mixer = TokenMLP(waist, _SHIFTS[token_mlp])

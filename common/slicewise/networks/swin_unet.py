@@ -83,6 +83,11 @@ class SwinUnet(SliceNetwork):
         # Classifying before interleaving moves K channels instead of 96.
         return [interleave(self.classifier(self.head_expand(self.head_norm(tokens)))).permute(0, 3, 1, 2)]
 
+    def set_priors(self, log_shares: Tensor) -> None:
+        # The classifier has no bias, so one channel of the norm before it is made a constant.
+        self.head_expand.norm.weight.data[0], self.head_expand.norm.bias.data[0] = 0, 1
+        self.classifier.weight.data[:, 0] = log_shares
+
     def load_imagenet(self, weights: Mapping[str, Tensor]) -> None:
         """The encoder's blocks also initialise their twins in the decoder."""
         renames = (

@@ -74,7 +74,9 @@ def _richest(mask: np.ndarray, axis: int) -> int:
     """The slice with the most structures and, among those, the largest area; judged on a coarse grid."""
     stack = np.moveaxis(mask, axis, 0)
     stride, step = len(stack) // 48 + 1, max(stack.shape[1:]) // 96 + 1
-    scores = [(np.count_nonzero(np.unique(plane)), np.count_nonzero(plane)) for plane in stack[::stride, ::step, ::step]]
+    scores = [
+        (np.count_nonzero(np.unique(plane)), np.count_nonzero(plane)) for plane in stack[::stride, ::step, ::step]
+    ]
     return stride * scores.index(max(scores))
 
 
@@ -92,7 +94,18 @@ def _framed(picture: np.ndarray, markers: str) -> np.ndarray:
     top, left = (_PANEL - picture.shape[0]) // 2, (_PANEL - picture.shape[1]) // 2 + 2
     panel[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
     middle = _PANEL // 2
-    for letter, place in zip(markers, ((5, middle + 5), (_PANEL - 11, middle + 5), (middle - 3, 14), (middle - 3, _PANEL - 4)), strict=False):
+    for letter, place in zip(
+        markers, ((5, middle + 5), (_PANEL - 11, middle + 5), (middle - 3, 14), (middle - 3, _PANEL - 4)), strict=False
+    ):
         for colour, offset in (((0, 0, 0), 1), ((255, 220, 80), 0)):
-            cv2.putText(panel, letter, (place[0] + offset, place[1] + offset), cv2.FONT_HERSHEY_SIMPLEX, 0.45, colour, 1, cv2.LINE_AA)
+            cv2.putText(
+                panel,
+                letter,
+                (place[0] + offset, place[1] + offset),
+                cv2.FONT_HERSHEY_SIMPLEX,
+                0.45,
+                colour,
+                1,
+                cv2.LINE_AA,
+            )
     return panel

@@ -29,6 +29,7 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     environment.globals["version"] = __version__
+    environment.filters["data_url"] = data_url
     environment.filters["css_colour"] = lambda name: "#{:02x}{:02x}{:02x}".format(*colour_of(name))
     environment.filters["figure"] = lambda value, digits=3: "n/a" if value is None else f"{value:.{digits}f}"
     return environment

@@ -88,7 +88,9 @@ class Trainer:
         if self.dataset.data is None:
             return open_dataset(as_path("dataset_dir", self.dataset.dataset_dir)), []
         cases, problems = from_pairs([*self.dataset.data, *(self.validation.data or ())], Path.cwd())
-        return Dataset("list of pairs", cases, problems=problems), [case.name for case in cases[len(self.dataset.data) :]]
+        return Dataset("list of pairs", cases, problems=problems), [
+            case.name for case in cases[len(self.dataset.data) :]
+        ]
 
 
 def _is_plain(value: Any) -> bool:

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from slicewise.inference.torch_runtime import autocast, fast_dtype
 from slicewise.networks.base import SliceNetwork
+from slicewise.training.cpu_tuning import keep_freed_memory, use_small_map_convs
 from slicewise.training.losses import segmentation_loss
 from slicewise.training.optimizers import learning_rate, make_optimizers
 from slicewise.training.processes import Processes
@@ -56,6 +57,9 @@ class SliceTrainer(Engine):
         self.device = processes.device
         self.dtype = fast_dtype(self.device) if settings.precision == "auto" else getattr(torch, settings.precision)
         self.network = network.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        if self.device.type == "cpu":
+            keep_freed_memory()
+            use_small_map_convs(self.network)
         self.network.recompute_activations = settings.checkpointing
         self.averaged = copy.deepcopy(self.network).requires_grad_(False) if settings.averaging else self.network
         self._forward: nn.Module = _AllOutputs(self.network)
@@ -146,5 +150,7 @@ class SliceTrainer(Engine):
             self.terminate()
         if self.settings.averaging and not self.diverged and (self.steps % _AVERAGE_EVERY == 0 or self.progress >= 1):
             share = min(1.0, _AVERAGE_EVERY / (_AVERAGE_SPAN * self.steps))
-            for mean, current in zip(self.averaged.state_dict().values(), self.network.state_dict().values(), strict=True):
+            for mean, current in zip(
+                self.averaged.state_dict().values(), self.network.state_dict().values(), strict=True
+            ):
                 mean.lerp_(current, share) if mean.is_floating_point() else mean.copy_(current)

@@ -9,7 +9,7 @@ from slicewise.inference.torch_runtime import load_network
 from slicewise.networks import build_network
 from slicewise.networks.base import SliceNetwork
 from slicewise.plan import Plan
-from slicewise_data.structures import name_key
+from slicewise_data.text import name_key
 
 _INPUT_FIELDS = {
     *("channels", "window_range", "spacing", "interpolate_slices", "acquired_slices"),
@@ -27,14 +27,19 @@ def transfer_weights(source: Bundle, network: SliceNetwork, plan: Plan) -> None:
     """Copy all weights. A class keeps its outputs if its name is the same; a new class starts afresh."""
     old_plan, old, state = source.plan(), load_network(source).state_dict(), network.state_dict()
     with torch.device("meta"):
-        one_more = build_network({**source.network_definition(), "out_channels": old_plan.out_channels + 1}).state_dict()
+        one_more = build_network(
+            {**source.network_definition(), "out_channels": old_plan.out_channels + 1}
+        ).state_dict()
     old_classes = {name_key(old_plan.labels[value]): number for value, number in old_plan.class_of.items()}
     rows = {0: 0} | {
-        number: old_classes[key] for value, number in plan.class_of.items() if (key := name_key(plan.labels[value])) in old_classes
+        number: old_classes[key]
+        for value, number in plan.class_of.items()
+        if (key := name_key(plan.labels[value])) in old_classes
     }
     for key, tensor in old.items():
         if one_more[key].shape != tensor.shape:
-            state[key][list(rows)] = tensor[list(rows.values())]
+            by_class = tensor.unflatten(0, (old_plan.out_channels, -1))
+            state[key].unflatten(0, (plan.out_channels, -1))[list(rows)] = by_class[list(rows.values())]
         elif state[key].shape != tensor.shape:
             state[key].copy_(tensor.sum(dim=1, keepdim=True) / plan.in_channels)
         else:

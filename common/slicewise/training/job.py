@@ -65,6 +65,8 @@ class TrainingJob:
     choices: dict[str, Any] = field(default_factory=dict)
     inferer: Callable[..., Any] = lambda images, network: network(images)
     handlers: Sequence[Any] = ()
+    # The check of `dataset`, where the caller has run it already.
+    surveyed: Survey | None = None
     began: float = field(default_factory=time.monotonic)
 
     def run(self) -> None:
@@ -81,7 +83,9 @@ class TrainingJob:
         if self.settings.finetune:
             source = Bundle.find(self.settings.finetune).trained().network_definition()
             if source["_target_"] != self.definition["_target_"]:
-                raise UsageError(f"{self.settings.finetune} is a {source['_target_']}; train that network to fine-tune it")
+                raise UsageError(
+                    f"{self.settings.finetune} is a {source['_target_']}; train that network to fine-tune it"
+                )
             self.definition = source
         if isinstance(self.settings.pretrained, Path) and not self.settings.pretrained.is_file():
             raise UsageError(f"the pretrained weights {self.settings.pretrained} do not exist")
@@ -90,7 +94,7 @@ class TrainingJob:
 
     def _train(self, processes: Processes, work: Path) -> None:
         settings = self.settings
-        surveyed = survey(self.dataset, settings.structures)
+        surveyed = self.surveyed or survey(self.dataset, settings.structures)
         surveyed.raise_problems()
         uncontoured = surveyed.uncontoured if settings.missing == "unknown" else {}
         training, validation = self._split(surveyed)
@@ -177,7 +181,9 @@ class TrainingJob:
             initialise_from_imagenet(network, pretrained if isinstance(pretrained, Path) else None)
         return network
 
-    def _trainer(self, network: SliceNetwork, cases: list[CachedCase], plan: Plan, processes: Processes) -> SliceTrainer:
+    def _trainer(
+        self, network: SliceNetwork, cases: list[CachedCase], plan: Plan, processes: Processes
+    ) -> SliceTrainer:
         settings, pixels = self.settings, math.prod(plan.patch_size)
         size = settings.batch_size or int(np.clip(round(_PIXELS_PER_STEP[processes.device.type] / pixels), 4, 32))
         per_step = size * settings.accumulation * processes.count
@@ -189,6 +195,8 @@ class TrainingJob:
         by_data = int(np.clip(_PASSES * steps_per_pass, _FEWEST_STEPS, _MOST_STEPS))
         total = settings.steps or (settings.epochs * epoch_steps if settings.epochs else by_data)
         batches = PatchBatches(cases, plan, settings, size, processes.rank)
+        if not settings.finetune:
+            network.set_priors(batches.log_shares())
         return SliceTrainer(network, batches, settings, processes, self.inferer, total, epoch_steps)
 
     def _with_cleanup(self, plan: Plan, scores: Scores, surveyed: Survey) -> Plan:
@@ -199,7 +207,9 @@ class TrainingJob:
             if np.mean([p.structures[value].is_one_piece for p in prints if value in p.structures] or [0]) >= 0.95
         ]
         helpful = scores.helpful_cleanup(one_piece)
-        return plan.model_copy(update={key: values for key, values in helpful.items() if key not in self.plan_overrides})
+        return plan.model_copy(
+            update={key: values for key, values in helpful.items() if key not in self.plan_overrides}
+        )
 
     def _is_improvement(self, plan: Plan, scores: Scores, validator: Validator, device: torch.device) -> bool:
         if not (self.only_if_better and (current := Bundle(self.output)).is_trained):

@@ -25,7 +25,9 @@ class Monitor:
         self.best_dice = max(selection.best_dice, 0.0)
         self._curves = SummaryWriter(folder / "tensorboard" / time.strftime("%Y%m%d-%H%M%S"))
         layout = "Training {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
-        self._bar = tqdm(total=1.0, initial=self.trainer.progress, bar_format=layout, smoothing=0, disable=None, leave=False)
+        self._bar = tqdm(
+            total=1.0, initial=self.trainer.progress, bar_format=layout, smoothing=0, disable=None, leave=False
+        )
         self._began, self._progress_before = time.monotonic(), self.trainer.progress
         self._updated_at, self._tenths = -math.inf, 0
         self.trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
@@ -71,4 +73,7 @@ class Monitor:
 
     def _write_progress(self) -> None:
         trainer = self.trainer
-        write_json(self.folder / "progress.json", {"progress": trainer.progress, "steps": trainer.steps, "best_dice": self.best_dice})
+        write_json(
+            self.folder / "progress.json",
+            {"progress": trainer.progress, "steps": trainer.steps, "best_dice": self.best_dice},
+        )

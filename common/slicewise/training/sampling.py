@@ -54,6 +54,12 @@ class PatchBatches(torch.utils.data.Dataset):
             unknown[row, list(case.unknown)] = True
         return Batch(torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(classes), torch.from_numpy(unknown))
 
+    def log_shares(self) -> Tensor:
+        """How common each class is in the patches, relative to the commonest."""
+        classes = torch.cat([self[number].classes.flatten() for number in range(8)])
+        counts = classes.bincount(minlength=self.plan.out_channels)[: self.plan.out_channels]
+        return (counts / counts.max()).clamp_min(1e-3).log()
+
     def _patch(self, case: CachedCase, point: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         plan, settings = self.plan, self.settings
         plane = plan.planes[random.integers(len(plan.planes))]
@@ -66,7 +72,9 @@ class PatchBatches(torch.utils.data.Dataset):
         slack = np.abs(shape - size) / 2 + 0.05 * size
         middle = (shape - 1) / 2
         centre = np.delete(point, axis) + random.uniform(-_JITTER, _JITTER, 2) * size
-        centre = np.where(shape > size, centre.clip(middle - slack, middle + slack), middle + random.uniform(-1, 1, 2) * slack)
+        centre = np.where(
+            shape > size, centre.clip(middle - slack, middle + slack), middle + random.uniform(-1, 1, 2) * slack
+        )
 
         angle = np.deg2rad(random.uniform(-settings.rotation, settings.rotation))
         rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
@@ -90,8 +98,12 @@ class PatchBatches(torch.utils.data.Dataset):
         gain, offset = random.uniform(-settings.brightness, settings.brightness, 2)
         for number, fill in enumerate(plan.fill):
             # Air stays at the window's floor, as it does in any scan.
-            block[:, number] += np.where(block[:, number] > fill, 1, 0 if fill else 1) * (gain * block[:, number] + offset)
-        image = np.stack([warp(pixels, fill) for group in block for pixels, fill in zip(group, plan.fill, strict=True)], axis=-1)
+            block[:, number] += np.where(block[:, number] > fill, 1, 0 if fill else 1) * (
+                gain * block[:, number] + offset
+            )
+        image = np.stack(
+            [warp(pixels, fill) for group in block for pixels, fill in zip(group, plan.fill, strict=True)], axis=-1
+        )
 
         drawn = labels[(index, *window)]
         present = np.flatnonzero(np.bincount(drawn.ravel(), minlength=1) + (np.arange(drawn.max() + 1) == 0))

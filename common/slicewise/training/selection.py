@@ -73,7 +73,11 @@ class WeightSelection:
         if math.isfinite(self.deadline) and self._steps_timed >= 3:
             reserve = max(min(per_round, _FINAL_SHARE * self._seconds), per_case)
             trainer.deadline = self.deadline - min(reserve, 0.4 * self._seconds)
-        interval = max(1 / _MOST_VALIDATIONS, trainer.epoch_steps / trainer.total_steps, per_round / (_INTERIM_SHARE * self._seconds))
+        interval = max(
+            1 / _MOST_VALIDATIONS,
+            trainer.epoch_steps / trainer.total_steps,
+            per_round / (_INTERIM_SHARE * self._seconds),
+        )
         is_due = self.validated_at + interval <= trainer.progress + 1e-9 and trainer.progress <= 1 - interval / 2
         if trainer.processes.from_leader(is_due):
             self.validated_at = trainer.progress
@@ -100,4 +104,6 @@ class WeightSelection:
 
     def _weights(self) -> dict[str, Tensor]:
         state = self.trainer.averaged.state_dict()
-        return {key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, tensor in state.items()}
+        return {
+            key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, tensor in state.items()
+        }

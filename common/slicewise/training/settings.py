@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from slicewise.records import Record
+from slicewise_data.text import as_list
 
 
 class Settings(Record):
@@ -51,4 +52,4 @@ class Settings(Record):
     @field_validator("structures", mode="before")
     @classmethod
     def _split_names(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+        return as_list(value) if isinstance(value, str) else value

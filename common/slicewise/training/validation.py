@@ -74,7 +74,9 @@ class Validator:
                 scores.example = image, truth, guess
             box = box_above(np.maximum(drawn, predicted))
             for value, number in plan.class_of.items() if box else ():
-                if value not in self.uncontoured.get(case.name, ()) and (row := _dice_row(drawn[box], predicted[box], number)):
+                if value not in self.uncontoured.get(case.name, ()) and (
+                    row := _dice_row(drawn[box], predicted[box], number)
+                ):
                     scores.dice[value].append(row)
             scores.cases += 1
             slowest = max(slowest, time.monotonic() - began)

@@ -26,7 +26,9 @@ def cut_tiles(stack: np.ndarray, slices: range, corner: Sequence[int], plan: Pla
     block[:] = np.reshape(plan.fill, (-1, 1, 1))
     block[(..., *placed)] = np.moveaxis(stack[(reach, *inside)], -1, 1)
     span = 2 * plan.neighbours + 1
-    return np.stack([block[start : start + span] for start in range(len(slices))]).reshape(len(slices), -1, height, width)
+    return np.stack([block[start : start + span] for start in range(len(slices))]).reshape(
+        len(slices), -1, height, width
+    )
 
 
 def tile_overlap(
@@ -37,4 +39,6 @@ def tile_overlap(
         slice(max(start, 0), min(start + length, limit))
         for start, length, limit in zip(corner, size, shape, strict=True)
     )
-    return inside, tuple(slice(side.start - start, side.stop - start) for side, start in zip(inside, corner, strict=True))
+    return inside, tuple(
+        slice(side.start - start, side.stop - start) for side, start in zip(inside, corner, strict=True)
+    )

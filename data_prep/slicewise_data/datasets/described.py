@@ -12,7 +12,7 @@ from slicewise_data.datasets.case import Case, Dataset, Problem, file_case
 from slicewise_data.datasets.pairing import child, pair_folders
 from slicewise_data.errors import InputError
 from slicewise_data.files import is_hidden, read_json
-from slicewise_data.structures import name_key
+from slicewise_data.text import name_key
 
 _IMAGE_COLUMNS = ("image", "images", "img", "image_path", "scan")
 _LABEL_COLUMNS = ("label", "labels", "mask", "masks", "seg", "segmentation", "label_path", "mask_path")
@@ -38,7 +38,11 @@ def from_csv(path: Path) -> Dataset:
             header = [name_key(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
             roles = {
                 role: [index for index, cell in enumerate(header) if cell in spellings]
-                for role, spellings in (("image", _IMAGE_COLUMNS), ("label", _LABEL_COLUMNS), ("patient", _PATIENT_COLUMNS))
+                for role, spellings in (
+                    ("image", _IMAGE_COLUMNS),
+                    ("label", _LABEL_COLUMNS),
+                    ("patient", _PATIENT_COLUMNS),
+                )
             }
             if not (roles["image"] and roles["label"]):
                 continue

@@ -11,7 +11,8 @@ from slicewise_data.datasets.case import Case, Dataset, Problem, file_case, pati
 from slicewise_data.datasets.pairing import child, image_files, pair_folders
 from slicewise_data.errors import InputError, describe
 from slicewise_data.files import is_hidden
-from slicewise_data.structures import merge_structures, name_key, on_grid_of
+from slicewise_data.structures import merge_structures, on_grid_of
+from slicewise_data.text import name_key
 from slicewise_data.volume import LabelMap, Volume
 
 _LABEL_FOLDERS = ("labels", "masks", "label", "mask", "labelsTr", "segmentations")

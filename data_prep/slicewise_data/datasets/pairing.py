@@ -8,7 +8,7 @@ from pathlib import Path
 from slicewise_data import formats
 from slicewise_data.datasets.case import Case, Problem, file_case
 from slicewise_data.files import is_hidden, walk
-from slicewise_data.structures import name_key
+from slicewise_data.text import name_key
 
 _ROLE = r"(?:images?|img|volume|ct|labels?|masks?|seg|segmentation|gt|manual1|training|test)"
 _ROLE_AFFIX = re.compile(rf"^{_ROLE}(?:[_.]|(?=\d))|[_.]{_ROLE}$")
@@ -27,7 +27,9 @@ def image_files(folder: Path) -> list[Path]:
 
 def named(folder: Path) -> list[tuple[str, Path]]:
     """Each image file under `folder`, with its relative path less the suffix."""
-    return [(path.relative_to(folder).with_name(formats.stem_of(path)).as_posix(), path) for path in image_files(folder)]
+    return [
+        (path.relative_to(folder).with_name(formats.stem_of(path)).as_posix(), path) for path in image_files(folder)
+    ]
 
 
 def without_role(name: str) -> str:

@@ -1,0 +1,14 @@
+"""The `slicewise` command. Parsing imports next to nothing; each command imports what it needs."""
+
+from collections.abc import Sequence
+
+from slicewise.cli import commands
+from slicewise.cli.parser import make_parser
+from slicewise.console import one_line_errors, show_messages
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    show_messages()
+    with one_line_errors():
+        options = vars(make_parser().parse_args(arguments))
+        getattr(commands, f"run_{options.pop('command')}")(**options)

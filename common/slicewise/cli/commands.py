@@ -1,0 +1,122 @@
+"""What each command does with its options."""
+
+from pathlib import Path
+from typing import Any
+
+from slicewise.console import process_start
+from slicewise_data.errors import UsageError
+from slicewise_data.text import as_list
+
+
+def run_demo(output_dir: Path) -> None:
+    from slicewise.demo import demo
+
+    demo(output_dir)
+
+
+def run_check(dataset_dir: Path, output_dir: Path, structures: str | None, minutes: float | None) -> None:
+    from slicewise.checking import check
+
+    check(dataset_dir, output_dir, as_list(structures), minutes)
+
+
+def run_convert(
+    source: Path,
+    output_dir: Path,
+    structures: str | None,
+    slices: str | None,
+    window: Any,
+    size: int | None,
+    series_description: str | None,
+    series_uid: str | None,
+) -> None:
+    from slicewise.batch.converting import Converting
+    from slicewise.batch.runner import Batch, conclude, find_scans
+    from slicewise.transforms.windows import parse_windows
+    from slicewise_data.inputs import Selection
+
+    windows = parse_windows(window) if window else [None]
+    if len(windows) > 1 or not 8 <= (size or 8) <= 8192 or ((window or size) and not slices):
+        raise UsageError("--window takes one window, --size runs from 8 to 8192, and both go with --slices")
+    task = Converting(output_dir, tuple(as_list(structures)), slices, windows[0], size)
+    inputs = find_scans(source, output_dir, Selection(as_list(series_description), as_list(series_uid)))
+    conclude(Batch(task, inputs).run(), output_dir)
+
+
+def run_train(template: str, dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:
+    _check_training(dataset_dir, settings, template)
+
+    from slicewise.workflow import train
+
+    train(template, dataset_dir, output_dir, began=process_start(), **options, **settings)
+
+
+def run_segment(
+    models: list[str],
+    source: str,
+    output_dir: Path,
+    formats: str,
+    series_description: str | None,
+    series_uid: str | None,
+    **runtime: Any,
+) -> None:
+    from slicewise.batch.runner import Batch, conclude
+    from slicewise.batch.segmenting import Segmenting, parse_formats, scans_for
+    from slicewise.inference.model import Model
+
+    task = Segmenting(output_dir, Model(models, **runtime), parse_formats(formats))
+    inputs = scans_for(
+        task.model, Path(source).expanduser(), output_dir, as_list(series_description), as_list(series_uid)
+    )
+    task.model.load()
+    conclude(Batch(task, inputs).run(), output_dir)
+
+
+def run_evaluate(models: list[str], dataset_dir: Path, output_dir: Path, tolerance_mm: float, **runtime: Any) -> None:
+    from slicewise.evaluation.predictions import FolderPredictions, ModelPredictions
+    from slicewise.evaluation.scoring import evaluate
+    from slicewise.inference.model import load
+    from slicewise_data.datasets import open_dataset
+
+    dataset, first = open_dataset(dataset_dir), Path(models[0]).expanduser()
+    holds_masks = len(models) == 1 and first.is_dir() and not (first / "configs").is_dir()
+    predictions = FolderPredictions(first) if holds_masks else ModelPredictions(load(models, **runtime))
+    evaluate(predictions, dataset, output_dir, tolerance_mm).raise_failures()
+
+
+def run_compare(dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:
+    _check_training(dataset_dir, settings)
+
+    from slicewise.evaluation.compare import compare
+
+    compare(dataset_dir, output_dir, settings=settings, began=process_start(), **options)
+
+
+def run_import(
+    template: str, checkpoint: Path, output_dir: Path, labels: str | None, plan: dict[str, Any], overwrite: bool
+) -> None:
+    from slicewise.importing import import_checkpoint
+
+    import_checkpoint(template, checkpoint, output_dir, as_list(labels), plan, overwrite)
+
+
+def run_export(model: str, output_dir: Path) -> None:
+    from slicewise.bundle import Bundle
+
+    bundle = Bundle.find(model).trained()
+
+    from slicewise.exporting import export
+
+    export(bundle, output_dir)
+
+
+def _check_training(dataset_dir: Path, settings: dict[str, Any], template: str | None = None) -> None:
+    """Refuse the commonest slips at once, rather than after the seconds that importing torch takes."""
+    from slicewise.bundle import Bundle
+    from slicewise.training.settings import Settings
+
+    Settings.parse(settings, "setting")
+    if template:
+        Bundle.find(template)
+    if not dataset_dir.exists():
+        raise UsageError(f"the data set {dataset_dir} does not exist")

@@ -1,0 +1,161 @@
+"""The command line's options."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import Any, NoReturn
+
+from slicewise import __version__
+from slicewise.training.settings import Settings
+from slicewise_data.errors import UsageError, unknown_name
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # argparse would report a mistyped option as a required one that is missing.
+        for argument in () if self._subparsers else args:
+            option = argument.partition("=")[0]
+            if option.startswith("--") and len(option) > 2 and option not in self._option_string_actions:
+                raise unknown_name("option", option, self._option_string_actions)
+        return super().parse_known_args(args, namespace)
+
+
+class _Collect(argparse.Action):
+    """Gathers `KEY=VALUE` arguments, or options that are settings, into one dictionary."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        key, separator, text = (self.const, "=", values) if self.const else values.partition("=")
+        if not separator:
+            parser.error(f"{option_string} takes KEY=VALUE, not '{values}'")
+        is_text = key in ("structures", "cache_dir", "finetune", "licence", "credit")
+        setattr(namespace, self.dest, {**getattr(namespace, self.dest), key: text if is_text else _literal(text)})
+
+
+def _literal(text: str) -> Any:
+    """JSON where it is JSON, a list where it has commas, and otherwise text."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return (
+            [_literal(part.strip()) for part in text.strip("[]").split(",")] if "," in text or text[:1] == "[" else text
+        )
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def _positive(text: str) -> float:
+    if not isinstance(value := _literal(text), int | float) or not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
+    return value
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="slicewise", description="Train a segmentation model on your own scans, then run it over DICOM studies."
+    )
+    parser.add_argument("--version", action="version", version=f"slicewise {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, output: str | None = None) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        if output != "":
+            sub.add_argument(
+                "--output_dir",
+                type=_path,
+                required=output is None,
+                default=output,
+                help="default: %(default)s" if output else None,
+            )
+        return sub
+
+    command("demo", "train, segment and score on synthetic CTs", "slicewise_demo")
+
+    check = command("check", "list a data set's problems, draw its labels and explain its plan", "slicewise_check")
+    check.add_argument("dataset_dir", metavar="DATASET", type=_path)
+    check.add_argument("--structures", help="only these, separated by commas")
+    check.add_argument("--minutes", type=_positive, help="the training time to plan for")
+
+    convert = command("convert", "turn DICOM into NIfTI, and RTSTRUCT or SEG into label maps")
+    convert.add_argument("source", metavar="INPUT", type=_path)
+    convert.add_argument("--structures", help="only these, separated by commas")
+    convert.add_argument("--slices", choices=("png", "npy"), help="also write each windowed slice")
+    convert.add_argument("--window", type=_literal, help="for the slices: a preset, or [lowest,highest]")
+    convert.add_argument("--size", type=int, help="resize the slices to this many pixels a side")
+    _add_filters(convert)
+
+    train = command("train", "train a network and write a bundle")
+    train.add_argument("template", metavar="ARCH", help="swin_unet, acsnet, s_mlp, cdca_deeplab, or a bundle's folder")
+    _add_training(train, None)
+    train.add_argument("--recipe", help="default, or the article's: paper")
+    for name, what in (("plan", "a field of the plan"), ("network", "an option of the network")):
+        train.add_argument(
+            f"--{name}", action=_Collect, default={}, metavar="KEY=VALUE", help=f"set {what}; may be repeated"
+        )
+
+    segment = command("segment", "segment every scan in a file, folder, zip or DICOMweb server")
+    segment.add_argument("models", metavar="MODEL", nargs="+", help="a trained bundle; several make an ensemble")
+    segment.add_argument("source", metavar="INPUT")
+    segment.add_argument("--formats", default="nifti,seg,rtstruct", help="of %(default)s and probabilities")
+    _add_filters(segment)
+    _add_runtime(segment)
+
+    evaluate = command("evaluate", "score a model, or a folder of masks, against labels")
+    evaluate.add_argument("models", metavar="MODEL", nargs="+", help="a trained bundle, several, or a folder of masks")
+    evaluate.add_argument("--dataset_dir", type=_path, required=True)
+    evaluate.add_argument("--tolerance_mm", type=float, default=2.0, help="of surface Dice; default: %(default)s")
+    _add_runtime(evaluate)
+
+    _add_training(command("compare", "train every network on one split and budget, and name the one to use"), 10)
+
+    importing = command("import", "turn a published Swin-Unet or ACSNet checkpoint into a bundle")
+    importing.add_argument("template", metavar="ARCH", choices=("swin_unet", "acsnet"))
+    importing.add_argument("checkpoint", metavar="CHECKPOINT", type=_path)
+    importing.add_argument("--labels", help="the structures' names in the order of the outputs, separated by commas")
+    importing.add_argument("--plan", action=_Collect, default={}, metavar="KEY=VALUE", help="change the preprocessing")
+    importing.add_argument("--overwrite", action="store_true", help="replace a trained model in output_dir")
+
+    export = command("export", "write a model as ONNX, which segments without torch")
+    export.add_argument("model", metavar="MODEL")
+    return parser
+
+
+def _add_filters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--series_description", help="only series whose description holds one of these, separated by commas"
+    )
+    parser.add_argument("--series_uid", help="only these SeriesInstanceUIDs, separated by commas")
+
+
+def _add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--precision", default="auto", help="auto, or float32 for the reference result")
+    parser.add_argument("--flips", action="store_true", help="average over the flips that the plan allows")
+
+
+def _add_training(parser: argparse.ArgumentParser, minutes: float | None) -> None:
+    parser.add_argument("--dataset_dir", type=_path, required=True)
+    parser.add_argument("--minutes", type=_positive, default=minutes, help="bounds the whole command")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--overwrite", action="store_true", help="replace a trained model in output_dir")
+    group = parser.add_argument_group("settings")
+    for name, field in Settings.model_fields.items():
+        group.add_argument(
+            f"--{name}",
+            action=_Collect,
+            dest="settings",
+            const=name,
+            default={},
+            metavar="VALUE",
+            help=field.description,
+        )

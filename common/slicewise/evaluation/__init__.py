@@ -1,0 +1,1 @@
+"""Scoring masks against labels, and networks against each other."""

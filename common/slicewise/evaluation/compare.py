@@ -1,0 +1,172 @@
+"""`slicewise compare`: every template and a U-Net on one split and budget, and which of them to use."""
+
+import io
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from slicewise.bundle import Bundle
+from slicewise.evaluation.metrics import bootstrap
+from slicewise.evaluation.predictions import ModelPredictions
+from slicewise.evaluation.scoring import evaluate
+from slicewise.inference.model import Model, load
+from slicewise.inference.segmenter import Member
+from slicewise.networks import build_network
+from slicewise.reports.pages import render
+from slicewise.training.job import TrainingJob
+from slicewise.training.publish import check_destination
+from slicewise.workflow import configured_trainer
+from slicewise_data.datasets import Case, Dataset
+from slicewise_data.datasets.splits import split
+from slicewise_data.errors import InputError, SlicewiseError, describe
+from slicewise_data.files import atomic_path, write_csv, write_text
+from slicewise_data.survey import survey
+
+_log = logging.getLogger(__name__)
+BASELINE = "baseline_unet"
+# Networks this close to the best Dice count as equal, and the quickest of them is advised.
+_AS_GOOD = 0.005
+_TIMED_CASES = 3
+_COLUMNS = (
+    "network",
+    "dice",
+    "dice_low",
+    "dice_high",
+    "parameters",
+    "gflops_per_volume",
+    "seconds_per_volume",
+    "advised",
+    "error",
+)
+_COSTS = {
+    "parameters": "Parameters",
+    "gflops_per_volume": "GFLOPs per volume",
+    "seconds_per_volume": "Seconds per volume",
+}
+
+
+def compare(
+    dataset_dir: Path,
+    output: Path,
+    minutes: float,
+    device: str,
+    overwrite: bool,
+    settings: Mapping[str, Any],
+    began: float,
+) -> None:
+    """`minutes` bounds the whole comparison; each network gets the same share."""
+    jobs = {
+        name: _job(name, dataset_dir, output, device, overwrite, settings) for name in (*Bundle.templates(), BASELINE)
+    }
+    for job in jobs.values():
+        check_destination(job.output, overwrite)
+    dataset, chosen = jobs[BASELINE].dataset, jobs[BASELINE].settings
+    surveyed = survey(dataset, chosen.structures)
+    surveyed.raise_problems()
+    pictures = next(iter(surveyed.prints.values())).space == "picture"
+    _, validation = split(dataset.cases, chosen.split_seed, chosen.fold, chosen.folds, pictures)
+    # What is held back pays for converting each network and scoring it on all validation cases.
+    share = 0.8 * (minutes - (time.monotonic() - began) / 60) / len(jobs)
+    rows = []
+    for name, job in jobs.items():
+        _log.info("\n%s, for %.1f minutes", name, share)
+        try:
+            replace(job, minutes=share, began=time.monotonic(), surveyed=surveyed).run()
+            rows.append(
+                {"network": name, "error": "", **_measure(job, replace(dataset, cases=validation, test_cases=[]))}
+            )
+        except SlicewiseError as error:
+            _log.warning("%s failed: %s", name, error)
+            rows.append({"network": name, "error": describe(error)})
+    if not (trained := [row for row in rows if not row["error"]]):
+        raise InputError(f"no network could be trained: {rows[0]['error']}")
+    best = max(row["dice"] for row in trained)
+    advised = min((row for row in trained if row["dice"] >= best - _AS_GOOD), key=lambda row: row["seconds_per_volume"])
+    advised["advised"] = "yes"
+    advice = f"Use {advised['network']}: Dice {advised['dice']:.3f}, and the quickest within {_AS_GOOD} of the best."
+    rows.sort(key=lambda row: -row.get("dice", -1))
+    write_csv(output / "comparison.csv", _COLUMNS, rows)
+    with atomic_path(output / "comparison.png") as partial:
+        partial.write_bytes(plot := _plot(trained))
+    page = render(
+        "comparison.html", rows=rows, advice=advice, minutes=round(share, 1), cases=len(validation), plot=plot
+    )
+    write_text(output / "report.html", page)
+    _log.info("\n%-14s %6s %12s %8s %8s", "network", "Dice", "parameters", "GFLOPs", "seconds")
+    for row in (row for row in rows if not row["error"]):
+        _log.info("%(network)-14s %(dice)6.3f %(parameters)12d %(gflops_per_volume)8.1f %(seconds_per_volume)8.2f", row)
+    _log.info("%s It is in %s; see %s", advice, output / advised["network"], output / "report.html")
+    if len(trained) < len(rows):
+        raise InputError(f"{len(rows) - len(trained)} network(s) could not be trained; see {output / 'comparison.csv'}")
+
+
+def _job(
+    name: str, dataset_dir: Path, output: Path, device: str, overwrite: bool, settings: Mapping[str, Any]
+) -> TrainingJob:
+    # The baseline, which also starts from random weights, borrows S-MLP's settings.
+    trainer = configured_trainer("s_mlp" if name == BASELINE else name, dataset_dir, output / name, device=device)
+    trainer.overwrite, trainer.settings = overwrite, {"cache_dir": output / "cache.work", **settings}
+    if name == BASELINE:
+        trainer.network = trainer.network | {"_target_": "slicewise.networks.BaselineUNet"}
+        trainer.recipes = {"default": {"settings": trainer.recipes["default"]["settings"]}}
+    job = trainer.job()
+    if name == BASELINE:
+        job.choices["recipes"] = trainer.recipes
+    return job
+
+
+def _measure(job: TrainingJob, validation: Dataset) -> dict[str, Any]:
+    model = load(job.output, job.device)
+    evaluation = evaluate(
+        ModelPredictions(model), validation, job.output.with_name(f"{job.output.name}.work") / "evaluation"
+    )
+    dice, low, high = bootstrap([case.dice for case in evaluation.cases if case.dice is not None] or [0.0])
+    tiles, seconds = _cost_per_volume(model, validation.cases[:_TIMED_CASES])
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        network = build_network(model.bundles[0].network_definition()).eval()
+        network(torch.zeros(1, model.plan.in_channels, *model.plan.patch_size))
+    figures = {"dice": dice, "dice_low": low, "dice_high": high, "seconds_per_volume": seconds}
+    figures["gflops_per_volume"] = counter.get_total_flops() * tiles / 1e9
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    return {key: round(value, 4) for key, value in figures.items()} | {"parameters": parameters}
+
+
+def _cost_per_volume(model: Model, cases: Sequence[Case]) -> tuple[float, float]:
+    """The mean number of tiles and of seconds that segmenting a volume in memory takes."""
+    (member,), counts, seconds = model.members, [], 0.0
+
+    def counting(tiles: np.ndarray) -> np.ndarray:
+        counts.append(len(tiles))
+        return member.predict(tiles)
+
+    model.members = [Member(member.plan, counting)]
+    for case in cases:
+        volume, began = case.read(())[0], time.perf_counter()
+        model.segment(volume)
+        seconds += time.perf_counter() - began
+    return sum(counts) / len(cases), seconds / len(cases)
+
+
+def _plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure = Figure((11, 3.6), layout="constrained")
+    panels = figure.subplots(1, len(_COSTS), sharey=True)
+    for panel, (cost, title) in zip(panels, _COSTS.items(), strict=True):
+        for row in rows:
+            spread = [[max(row["dice"] - row["dice_low"], 0)], [max(row["dice_high"] - row["dice"], 0)]]
+            panel.errorbar(row[cost], row["dice"], spread, fmt="o", capsize=3, label=row["network"])
+        panel.set(xscale="log", xlabel=title)
+        panel.tick_params(axis="x", which="minor", labelbottom=False)
+        panel.grid(alpha=0.3)
+    panels[0].set_ylabel("Validation Dice")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(rows), frameon=False)
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+    return buffer.getvalue()

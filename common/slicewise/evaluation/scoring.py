@@ -1,0 +1,171 @@
+"""`slicewise evaluate`: scores per case and per structure, their summary, and a report of the worst cases."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from slicewise.evaluation.metrics import METRICS, bootstrap, score_structure
+from slicewise.evaluation.predictions import ModelPredictions, Predictions
+from slicewise.reports.overlays import three_planes
+from slicewise.reports.pages import render
+from slicewise_data.datasets import Case, Dataset
+from slicewise_data.errors import InputError, SlicewiseError, UsageError, describe
+from slicewise_data.files import write_csv, write_text
+from slicewise_data.survey import read_as, survey
+from slicewise_data.text import name_key
+from slicewise_data.volume import LabelMap
+
+_log = logging.getLogger(__name__)
+_WORST_SHOWN = 12
+
+
+@dataclass
+class CaseScores:
+    name: str
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    error: str = ""
+    picture: bytes | None = None
+
+    @property
+    def dice(self) -> float | None:
+        scored = [row["dice"] for row in self.rows if row["dice"] is not None]
+        return float(np.mean(scored)) if scored else None
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return not self.error, 1.0 if self.dice is None else self.dice
+
+
+@dataclass
+class Evaluation:
+    cases: list[CaseScores]
+    summary: list[dict[str, Any]]
+
+    @property
+    def mean_dice(self) -> float | None:
+        means = [row["dice"] for row in self.summary if row["dice"] is not None]
+        return float(np.mean(means)) if means else None
+
+    def raise_failures(self) -> None:
+        if failed := [case for case in self.cases if case.error]:
+            raise InputError(
+                f"{len(failed)} case(s) had no usable mask and count as missed; {failed[0].name}: {failed[0].error}"
+            )
+
+
+def evaluate(
+    predictions: Predictions, dataset: Dataset, output: Path, tolerance: float = 2.0, notice: str = ""
+) -> Evaluation:
+    """Score the data set's test cases if it has any, and else all its cases."""
+    if type(tolerance) not in (int, float) or not 0 <= tolerance < np.inf:
+        raise UsageError(f"tolerance_mm is a distance, not '{tolerance}'")
+    if dataset.test_cases:
+        dataset = Dataset(dataset.layout, dataset.test_cases, names=dataset.names)
+    _log.info("Scoring %d case(s).", len(dataset.cases))
+    surveyed = survey(dataset)
+    surveyed.raise_problems()
+    labels = surveyed.labels
+    if isinstance(predictions, ModelPredictions):
+        labels = _in_model_terms(labels, predictions.model.labels, surveyed.is_named)
+    cases: list[CaseScores] = []
+    shown: list[CaseScores] = []
+    for case in tqdm(dataset.cases, "Scoring", leave=False, disable=None):
+        cases.append(_score_case(case, predictions, labels, tolerance))
+        shown = sorted([*shown, cases[-1]], key=lambda scores: scores.rank)
+        if len(shown) > _WORST_SHOWN:
+            shown.pop().picture = None
+    rows = [row for case in cases for row in case.rows]
+    result = Evaluation(
+        cases, [_summary(name, [row for row in rows if row["structure"] == name]) for name in labels.values()]
+    )
+    write_csv(output / "scores.csv", ["case", "structure", "outcome", *METRICS], map(_rounded, rows))
+    write_csv(output / "summary.csv", list(result.summary[0]), map(_rounded, result.summary))
+    page = render(
+        "evaluation.html",
+        subject=predictions.subject,
+        notice=notice,
+        mean_dice=result.mean_dice,
+        case_count=len(cases),
+        summary=result.summary,
+        metrics=METRICS,
+        worst=shown,
+        tolerance=f"{tolerance:g}",
+        unit="mm" if next(iter(surveyed.prints.values())).space == "patient" else "pixels",
+    )
+    write_text(output / "report.html", page)
+    for row in result.summary:
+        if row["dice"] is not None:
+            _log.info("%(structure)s: Dice %(dice).3f (%(dice_low).3f to %(dice_high).3f), HD95 %(hd95_mm).1f", row)
+    _log.info("Mean Dice %.3f; see %s", result.mean_dice or 0, output / "report.html")
+    return result
+
+
+def _in_model_terms(drawn: Mapping[int, str], known: Mapping[int, str], is_named: bool) -> dict[int, str]:
+    """The data set's labels that the model has, under the model's names: matched by name, or by value if nameless."""
+    names = {name_key(name): name for name in known.values()}
+    shared = {value: names[name_key(name)] for value, name in drawn.items() if name_key(name) in names}
+    if not is_named or (
+        not shared and all(name == "foreground" or name.startswith("label_") for name in known.values())
+    ):
+        return dict(known)
+    if not shared:
+        raise InputError(
+            f"the data set has {', '.join(drawn.values())}, but the model finds {', '.join(known.values())}"
+        )
+    if unscored := [name for value, name in drawn.items() if value not in shared]:
+        _log.info("Not scored, as the model does not know them: %s", ", ".join(unscored))
+    return shared
+
+
+def _score_case(case: Case, predictions: Predictions, labels: Mapping[int, str], tolerance: float) -> CaseScores:
+    image, truth = read_as(case, labels)
+    scores = CaseScores(case.name)
+    try:
+        mask, probabilities = predictions.of(case, image, labels)
+    except (SlicewiseError, OSError) as error:
+        mask, probabilities, scores.error = (
+            LabelMap(np.zeros(image.shape, np.uint8), image.affine),
+            iter(()),
+            describe(error),
+        )
+    own_values = {name_key(name): value for value, name in mask.names.items()}
+    # Of named structures, `truth` lists only those that were drawn in this case.
+    pending = {
+        own_values.get(name_key(name), -value) if mask.names else value: value for value, name in truth.names.items()
+    }
+
+    def score(own: int, probability: np.ndarray | None) -> None:
+        value = pending.pop(own)
+        guess = mask.voxels == own if own > 0 else np.zeros(image.shape, bool)
+        figures = score_structure(truth.voxels == value, guess, image.spacing, tolerance, truth.ignored, probability)
+        scores.rows.append({"case": case.name, "structure": labels[value], **figures})
+
+    for own, probability in probabilities:
+        if own in pending:
+            score(own, probability)
+    for own in list(pending):
+        score(own, None)
+    mask.names = mask.names or dict(labels)
+    scores.picture = three_planes(image, mask, reference=truth)
+    return scores
+
+
+def _summary(name: str, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    outcomes = [row["outcome"] for row in rows]
+    summary: dict[str, Any] = {"structure": name, "cases": len(rows) - outcomes.count("absent")}
+    summary |= {outcome: outcomes.count(outcome) for outcome in ("missed", "invented")}
+    for metric in METRICS:
+        values = [row[metric] for row in rows if row[metric] is not None]
+        summary |= dict(
+            zip((metric, f"{metric}_low", f"{metric}_high"), bootstrap(values) if values else [None] * 3, strict=True)
+        )
+    return summary
+
+
+def _rounded(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: round(float(value), 6) if isinstance(value, float) else value for key, value in row.items()}

@@ -1,0 +1,108 @@
+"""The components that inference.json names. Nothing is read until they run, so a template can be inspected."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from monai.data import MetaTensor
+from monai.inferers import Inferer
+
+from slicewise.batch.runner import Batch, conclude
+from slicewise.batch.segmenting import Segmenting, parse_formats, scans_for
+from slicewise.console import one_line_errors
+from slicewise.inference import segmenter
+from slicewise.inference.model import Model
+from slicewise.inference.torch_runtime import TorchPredictor
+from slicewise.transforms.dictionary import with_source
+from slicewise.workflow import as_flag, as_path, as_typed, written
+from slicewise_data.files import digest
+from slicewise_data.text import as_list
+from slicewise_data.volume import LabelMap, Volume
+
+
+def lazy_model(bundle_root: str, device: Any, precision: str, flips: Any) -> Model:
+    with one_line_errors():
+        return Model(bundle_root, str(device), precision, as_flag("flips", flips))
+
+
+@dataclass
+class Scans:
+    dataset_dir: Any
+    series_description: Any = None
+    series_uid: Any = None
+
+
+class VolumeInferer(Inferer):
+    """Sliding-window inference in slabs, from a prepared (1, C, z, y, x) image to classes on the scan's own grid."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def __call__(self, inputs: MetaTensor, network: Callable, *args: Any, **kwargs: Any) -> MetaTensor:  # type: ignore[override]
+        """`network` is a torch module, or a function from tiles to probabilities such as the model's own runtime."""
+        source = inputs.meta["source"]
+        prepared = segmenter.Prepared([source.grid], [np.moveaxis(inputs.as_tensor()[0].cpu().numpy(), 0, -1)])
+        predict = TorchPredictor(network, inputs.device) if isinstance(network, torch.nn.Module) else network
+        slices = segmenter.probabilities(prepared, [segmenter.Member(self.model.plan, predict)], self.model.flips)
+        return with_source(segmenter.best_classes(slices, source.grid).copy("K")[None, None], source.volume)
+
+
+@dataclass
+class _ConfiguredSegmenting(Segmenting):
+    """The command line's task, with the config's transforms and inferer for its steps."""
+
+    evaluator: Any = None
+
+    @property
+    def identity(self) -> str:
+        return digest(super().identity, self.evaluator.steps_as_written)
+
+    def prepare(self, volume: Volume) -> Any:
+        return self.evaluator.preprocess({"image": volume})
+
+    def segment(self, prepared: Any, volume: Volume) -> LabelMap:
+        pred = self.evaluator.inferer(prepared["image"][None], self.model.members[0].predict)[0]
+        values = self.evaluator.postprocessing({**prepared, "pred": pred})["pred"].numpy()[0]
+        values = values.astype(np.min_scalar_type(max(self.model.labels)), copy=False)
+        return LabelMap(values, volume.affine, dict(self.model.labels), header=volume.header)
+
+
+@dataclass(eq=False)
+class VolumeEvaluator(Engine):
+    """An Ignite engine that takes one whole scan per iteration."""
+
+    model: Model
+    dataset: Scans
+    preprocessing: Any
+    inferer: Inferer
+    postprocessing: Callable
+    output_dir: Any
+    formats: Any
+    handlers: Sequence[Any] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        super().__init__(lambda _, work: self._batch.process(work))
+        self.steps_as_written = [written(name) for name in ("preprocessing", "inferer", "postprocessing")]
+
+    def preprocess(self, data: dict[str, Any]) -> dict[str, Any]:
+        # Compose would wrap the reason for skipping a scan in an error of its own.
+        for transform in self.preprocessing.transforms:
+            data = transform(data)
+        return data
+
+    def run(self) -> None:  # type: ignore[override]
+        scans = self.dataset
+        source, output = as_path("dataset_dir", scans.dataset_dir), as_path("output_dir", self.output_dir)
+        task = _ConfiguredSegmenting(output, self.model, parse_formats(self.formats), self)
+        filters = (as_list(as_typed(name, getattr(scans, name))) for name in ("series_description", "series_uid"))
+        inputs = scans_for(self.model, source, output, *filters)
+        self.model.load()
+        for handler in self.handlers:
+            handler.attach(self)
+        with Batch(task, inputs) as self._batch:
+            if inputs:
+                super().run(self._batch.loaded(), epoch_length=len(inputs))
+            conclude(self._batch.finish(), output)

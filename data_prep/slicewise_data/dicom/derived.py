@@ -1,0 +1,96 @@
+"""What SEG and RTSTRUCT share: their identity, and what they take over from the source images."""
+
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pydicom import Dataset
+from pydicom.uid import UID, generate_uid
+
+from slicewise_data.dicom.series import Series
+from slicewise_data.errors import NotApplicableError
+from slicewise_data.volume import LabelMap
+
+UTF_8 = "ISO_IR 192"
+# Required of every image, but allowed to be empty; anonymisers often remove them altogether.
+_MAY_BE_EMPTY = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
+    *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
+)
+_COPIED = (
+    *("StudyInstanceUID", "FrameOfReferenceUID", "StudyDescription", "IssuerOfPatientID", "SOPClassUID"),
+    *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
+    *("LossyImageCompression", "LossyImageCompressionRatio", "LossyImageCompressionMethod"),
+)
+
+
+@dataclass(frozen=True)
+class Producer:
+    """The software and the model that drew a mask."""
+
+    version: str
+    model_id: str
+
+    def series_uid(self, series: Series, kind: str) -> UID:
+        """The same for the same model and images, so that a PACS can be asked whether it has the result."""
+        frames = sorted(f"{frame.sop_uid}:{frame.index}" for frame in series.frames)
+        return generate_uid(entropy_srcs=[kind, self.model_id, series.info.uid, *frames])
+
+
+@dataclass
+class DerivedMask:
+    series: Series
+    labels: LabelMap
+    producer: Producer
+
+    @cached_property
+    def slices(self) -> np.ndarray:
+        """The mask on the source slices: (slices, rows, columns)."""
+        return self.series.placement.to_source(self.labels.voxels)
+
+    @cached_property
+    def values_by_slice(self) -> list[set[int]]:
+        # Only the first pixel of each run is looked at, which is far quicker than counting all.
+        rows = (plane.ravel() for plane in self.slices)
+        return [{int(row[0]), *np.unique(row[1:][row[1:] != row[:-1]]).tolist()} - {0} for row in rows]
+
+    @cached_property
+    def context(self) -> Dataset:
+        """The patient, study and frame of reference of the source, as text in UTF-8."""
+        source, context = self.series.frames[0].source.read(), Dataset()
+        missing = [key for key in ("StudyInstanceUID", "FrameOfReferenceUID", "SOPClassUID") if not source.get(key)]
+        if missing or not all(frame.sop_uid for frame in self.series.frames):
+            raise NotApplicableError(f"the source images have no {missing[0] if missing else 'SOPInstanceUID'}")
+        source.decode()
+        context.SpecificCharacterSet = UTF_8
+        for keyword in (*_MAY_BE_EMPTY, *(keyword for keyword in _COPIED if source.get(keyword))):
+            value = source.get(keyword)
+            setattr(context, keyword, str(value) if value and keyword.endswith("Name") else value)
+        return context
+
+    def uids(self, kind: str) -> tuple[UID, UID]:
+        """The series and instance UIDs. A different mask is always a different instance."""
+        series_uid = self.producer.series_uid(self.series, kind)
+        return series_uid, generate_uid(entropy_srcs=[series_uid, str(zlib.crc32(self.slices))])
+
+    def reference(self, number: int) -> Dataset:
+        """An item that refers to one source slice."""
+        frame = self.series.frames[number]
+        reference = item(ReferencedSOPClassUID=self.context.SOPClassUID, ReferencedSOPInstanceUID=frame.sop_uid)
+        if frame.index is not None:
+            reference.ReferencedFrameNumber = frame.index + 1
+        return reference
+
+
+def item(**attributes: Any) -> Dataset:
+    dataset = Dataset()
+    dataset.update(attributes)
+    return dataset
+
+
+def long_string(text: str) -> str:
+    """Text that fits a DICOM LO: one value of at most 64 bytes, with no control characters."""
+    printable = "".join(letter if letter.isprintable() and letter != "\\" else " " for letter in text)
+    return printable.encode()[:64].decode(errors="ignore").strip() or "unnamed"

@@ -1,0 +1,76 @@
+"""Between masks and polygons. Points are (column, row), and pixel centres lie at whole numbers."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+
+def outlines(mask: np.ndarray) -> Iterator[np.ndarray]:
+    """One polygon per island, along the pixels' edges, so that even one pixel has its true area.
+
+    Holes are joined to the outline by a cut of no width. Unlike nested contours, which some readers fill,
+    this keyhole form means the same to all.
+    """
+    import cv2
+
+    pixels = np.ascontiguousarray(mask).view(np.uint8)
+    left, top, width, height = cv2.boundingRect(pixels)
+    if not width:
+        return
+    # OpenCV traces through pixel centres. At twice the size, each of those is nearest to one corner of a pixel.
+    doubled = cv2.resize(
+        pixels[top : top + height, left : left + width], None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST
+    )
+    traced, hierarchy = cv2.findContours(doubled, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
+    rings = [_without_repeats((ring[:, 0] + 1) // 2) for ring in traced]
+    islands: dict[int, list[np.ndarray]] = {number: [] for number, links in enumerate(hierarchy[0]) if links[3] < 0}
+    for ring, links in zip(rings, hierarchy[0], strict=True):
+        if links[3] >= 0:
+            islands[links[3]].append(ring)
+    for number, holes in islands.items():
+        polygon = rings[number]
+        for hole in sorted(holes, key=lambda hole: hole[:, 1].min()):
+            polygon = _with_hole(polygon, hole)
+        yield _without_repeats(polygon) + np.array([left - 0.5, top - 0.5])
+
+
+def filled(polygons: Iterable[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
+    """The pixels whose centres lie inside. A polygon within another is a hole; ones that merely overlap unite."""
+    mask = np.zeros(shape, bool)
+    distinct = {polygon.tobytes(): polygon for polygon in polygons}.values()
+    for box, inside in sorted((_inside(polygon, shape) for polygon in distinct), key=lambda part: -part[1].sum()):
+        region = mask[box]
+        region[inside] = not region[inside].all()
+    return mask
+
+
+def _inside(polygon: np.ndarray, shape: tuple[int, int]) -> tuple[tuple[slice, slice], np.ndarray]:
+    """Even-odd filling: each edge toggles all that lies to its right, in the rows that it crosses."""
+    limits = np.array(shape[::-1])
+    low, high = (np.ceil(bound).clip(0, limits).astype(int) for bound in (polygon.min(axis=0), polygon.max(axis=0)))
+    start, end = polygon, np.roll(polygon, -1, axis=0)
+    first, last = np.sort(np.ceil([start[:, 1], end[:, 1]]).clip(low[1], high[1]).astype(int), axis=0)
+    edges = np.repeat(np.arange(len(polygon)), last - first)
+    rows = first[edges] + np.arange(len(edges)) - np.searchsorted(edges, edges)
+    start, run = start[edges], (end - start)[edges]
+    columns = np.ceil(start[:, 0] + (rows - start[:, 1]) * run[:, 0] / run[:, 1]).clip(low[0], high[0]).astype(int)
+    toggles = np.zeros((high[1] - low[1], high[0] - low[0] + 1), bool)
+    np.logical_xor.at(toggles, (rows - low[1], columns - low[0]), True)
+    return (slice(low[1], high[1]), slice(low[0], high[0])), np.logical_xor.accumulate(toggles, axis=1)[:, :-1]
+
+
+def _with_hole(polygon: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    """Cut straight up from the hole's top corner to the nearest edge."""
+    hole = np.roll(hole, -hole[:, 1].argmin(), axis=0)
+    (column, row), following = hole[0], np.roll(polygon, -1, axis=0)
+    spans = (np.minimum(polygon[:, 0], following[:, 0]) <= column) & (
+        column <= np.maximum(polygon[:, 0], following[:, 0])
+    )
+    above = np.flatnonzero(spans & (polygon[:, 1] == following[:, 1]) & (polygon[:, 1] <= row))
+    edge = above[polygon[above, 1].argmax()]
+    joint = [[column, polygon[edge, 1]]]
+    return np.concatenate([polygon[: edge + 1], joint, hole, hole[:1], joint, polygon[edge + 1 :]])
+
+
+def _without_repeats(ring: np.ndarray) -> np.ndarray:
+    return ring[(ring != np.concatenate([ring[-1:], ring[:-1]])).any(axis=1)]

@@ -1,0 +1,175 @@
+"""DICOM SEG, binary, on the source slices.
+
+highdicom builds the object for one segment. Its frames are then repeated for the others and the bits packed here,
+since building thousands of frames one by one takes longer than finding the mask.
+"""
+
+import io
+import struct
+from pathlib import Path
+
+import highdicom as hd
+import numpy as np
+from pydicom import Dataset
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_dataset
+from pydicom.sr.coding import Code
+from pydicom.tag import Tag
+from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian
+from pydicom.valuerep import format_number_as_ds
+
+from slicewise_data.anatomy import anatomy_of, colour_of
+from slicewise_data.dicom.derived import UTF_8, DerivedMask, item, long_string
+from slicewise_data.dicom.stacks import heights
+from slicewise_data.errors import NotApplicableError
+from slicewise_data.files import atomic_path
+
+_ANATOMICAL_STRUCTURE = Code("91723000", "SCT", "Anatomical Structure")
+_TISSUE = Code("85756007", "SCT", "Tissue")
+_ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+_SERIES_NUMBER = 901
+_LONGEST_VALUE = 2**32 - 2
+
+
+def write_seg(mask: DerivedMask, path: Path) -> None:
+    """Each structure found gets a frame on every slice: OHIF has misplaced segments whose empty frames were left out."""
+    values = sorted(set().union(*mask.values_by_slice)) or [min(mask.labels.names)]
+    byte_count = (len(values) * mask.slices.size + 7) // 8
+    if byte_count > _LONGEST_VALUE:
+        raise NotApplicableError(f"{len(values)} structures on this many slices exceed DICOM's 4 GiB of pixel data")
+    segments = [_description(number, mask.labels.names[value], mask) for number, value in enumerate(values, start=1)]
+    seg = _one_segment(mask, segments[0])
+    seg.SegmentSequence, seg.NumberOfFrames = segments, len(values) * len(mask.slices)
+    seg.Rows, seg.Columns = mask.slices.shape[1:]
+    frames = _encoded_frames(seg, mask, len(values))
+    del seg.PerFrameFunctionalGroupsSequence, seg.PixelData
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        seg.save_as(file)
+        # These two elements have the highest tags, so they follow all others.
+        file.write(_long_header("PerFrameFunctionalGroupsSequence", b"SQ", len(frames)) + frames)
+        file.write(_long_header("PixelData", b"OB", byte_count + byte_count % 2))
+        _write_bits(file, mask, values)
+        file.write(bytes(byte_count % 2))
+
+
+def _one_segment(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.seg.Segmentation:
+    series_uid, instance_uid = mask.uids("SEG")
+    seg = hd.seg.Segmentation(
+        source_images=_stand_ins(mask),
+        pixel_array=np.zeros((len(mask.slices), 1, 8), np.uint8),
+        segmentation_type="BINARY",
+        segment_descriptions=[segment],
+        series_instance_uid=series_uid,
+        series_number=_SERIES_NUMBER,
+        sop_instance_uid=instance_uid,
+        instance_number=1,
+        manufacturer="slicewise",
+        manufacturer_model_name="slicewise",
+        software_versions=mask.producer.version,
+        device_serial_number=mask.producer.model_id,
+        content_label="SLICEWISE",
+        series_description="slicewise segmentation (research use)",
+        transfer_syntax_uid=ExplicitVRLittleEndian,
+        omit_empty_frames=False,
+        specific_character_set=UTF_8,
+    )
+    del seg.SharedFunctionalGroupsSequence[0].SegmentIdentificationSequence
+    if "DimensionOrganizationType" in seg:
+        del seg.DimensionOrganizationType
+    images = {frame.sop_uid: mask.reference(number) for number, frame in enumerate(mask.series.frames)}
+    for image in images.values():
+        image.pop("ReferencedFrameNumber", None)
+    seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = list(images.values())
+    if "SourceImageSequence" in seg:
+        seg.SourceImageSequence = list(images.values())
+    return seg
+
+
+def _stand_ins(mask: DerivedMask) -> list[Dataset]:
+    """Each source frame as a small classic image whose UID ends in its number.
+
+    highdicom takes neither part of a multi-frame image nor orientations that differ in their last digits.
+    """
+    frames, images = mask.series.frames, []
+    thickness = frames[0].thickness or float(np.median(np.diff(heights(frames))))
+    shared = Dataset()
+    shared.update(mask.context)
+    del shared.SOPClassUID
+    shared.SOPClassUID, shared.Modality = CTImageStorage, mask.series.info.modality
+    shared.SeriesInstanceUID, shared.Rows, shared.Columns = mask.series.info.uid, 1, 8
+    shared.ImageOrientationPatient = [format_number_as_ds(value) for value in frames[0].orientation]
+    shared.PixelSpacing = [format_number_as_ds(value) for value in frames[0].pixel_spacing]
+    shared.SliceThickness = format_number_as_ds(thickness)
+    for number, frame in enumerate(frames):
+        images.append(image := Dataset({element.tag: element for element in shared}))
+        image.SOPInstanceUID = f"2.25.{number}"
+        image.ImagePositionPatient = [format_number_as_ds(value) for value in frame.position]
+    return images
+
+
+def _description(number: int, name: str, mask: DerivedMask) -> hd.seg.SegmentDescription:
+    anatomy = anatomy_of(name)
+    description = hd.seg.SegmentDescription(
+        segment_number=number,
+        segment_label=long_string(name),
+        segmented_property_category=_ANATOMICAL_STRUCTURE if anatomy else _TISSUE,
+        segmented_property_type=Code(anatomy.organ.code, "SCT", anatomy.organ.meaning) if anatomy else _TISSUE,
+        algorithm_type="AUTOMATIC",
+        algorithm_identification=hd.AlgorithmIdentificationSequence(
+            "slicewise", _ARTIFICIAL_INTELLIGENCE, mask.producer.version
+        ),
+        display_color=hd.color.CIELabColor.from_rgb(*colour_of(name)),
+    )
+    if anatomy and anatomy.side:
+        side = hd.sr.CodedConcept(anatomy.side.code, "SCT", anatomy.side.meaning)
+        description.SegmentedPropertyTypeCodeSequence[0].SegmentedPropertyTypeModifierCodeSequence = [side]
+    return description
+
+
+def _encoded_frames(seg: Dataset, mask: DerivedMask, segments: int) -> bytes:
+    """The per-frame groups for all segments, from highdicom's groups for one. Frames follow the slices' order."""
+    by_slice = {}
+    for groups in seg.PerFrameFunctionalGroupsSequence:
+        source = groups.DerivationImageSequence[0].SourceImageSequence[0]
+        number = int(source.ReferencedSOPInstanceUID.rpartition(".")[2])
+        source.update(mask.reference(number))
+        by_slice[number] = [
+            _encoded(**{key: groups[key].value}) for key in ("DerivationImageSequence", "PlanePositionSequence")
+        ]
+    items = []
+    for segment in range(1, segments + 1):
+        identification = _encoded(SegmentIdentificationSequence=[item(ReferencedSegmentNumber=segment)])
+        for number, (derivation, position) in sorted(by_slice.items()):
+            indices = struct.pack("<HH2sHII", 0x0020, 0x9157, b"UL", 8, segment, number + 1)
+            content = _long_header("FrameContentSequence", b"SQ", len(indices) + 8) + _as_item(indices)
+            items.append(_as_item(derivation + content + position + identification))
+    return b"".join(items)
+
+
+def _write_bits(file: io.BufferedWriter, mask: DerivedMask, values: list[int]) -> None:
+    """Frames follow each other bit by bit, without padding, when their size is no multiple of 8."""
+    size, left_over = mask.slices[0].size, np.zeros(0, bool)
+    for value in values:
+        for plane, present in zip(mask.slices, mask.values_by_slice, strict=True):
+            if value not in present and size % 8 == 0:
+                file.write(bytes(size // 8))
+                continue
+            bits = np.concatenate([left_over, plane.ravel() == value])
+            bits, left_over = np.split(bits, [len(bits) - len(bits) % 8])
+            file.write(np.packbits(bits, bitorder="little").data)
+    file.write(np.packbits(left_over, bitorder="little").data)
+
+
+def _encoded(**attributes: object) -> bytes:
+    buffer = DicomBytesIO()
+    buffer.is_little_endian, buffer.is_implicit_VR = True, False
+    write_dataset(buffer, item(**attributes))
+    return buffer.getvalue()
+
+
+def _as_item(content: bytes) -> bytes:
+    return struct.pack("<HHI", 0xFFFE, 0xE000, len(content)) + content
+
+
+def _long_header(keyword: str, vr: bytes, length: int) -> bytes:
+    return struct.pack("<HH2sHI", Tag(keyword).group, Tag(keyword).element, vr, 0, length)

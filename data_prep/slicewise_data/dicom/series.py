@@ -1,0 +1,106 @@
+"""Reading the pixels of one stack into a volume."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from pydicom import Dataset, uid
+from pydicom.pixels import apply_modality_lut, get_decoder
+
+from slicewise_data.dicom.headers import Annotation, Frame, SeriesInfo, frame_value
+from slicewise_data.dicom.isolated import IsolatedDecoder
+from slicewise_data.dicom.placement import Placement
+from slicewise_data.dicom.sources import Source
+from slicewise_data.errors import InputError, describe
+from slicewise_data.volume import AIR_HU, Volume
+
+_INT16 = np.iinfo(np.int16)
+_LOWEST_HU = -1024
+# pydicom would try GDCM first, which can abort the whole process on a damaged file.
+_SAFE_PLUGINS = ("pydicom", "pyjpegls", "pylibjpeg", "pillow")
+
+
+@dataclass
+class Series:
+    """One volume's frames, in order."""
+
+    info: SeriesInfo
+    frames: tuple[Frame, ...]
+    part: str = ""
+    notes: list[str] = field(default_factory=list)
+    annotations: list[Annotation] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"{self.info.uid}_{self.info.scrub(self.part)}" if self.part else self.info.uid
+
+    @cached_property
+    def placement(self) -> Placement:
+        return Placement.of(self.frames)
+
+    def read(self) -> Volume:
+        placement, is_ct = self.placement, self.info.modality == "CT"
+        slices = np.empty((len(self.frames), *placement.matrix), np.int16)
+        numbers: dict[Source, list[int]] = defaultdict(list)
+        for number, frame in enumerate(self.frames):
+            numbers[frame.source].append(number)
+        with IsolatedDecoder() as isolated:
+            for source, own in numbers.items():
+                try:
+                    dataset, indices = source.read(), [self.frames[number].index for number in own]
+                    for number, index, stored in zip(own, indices, _decoded(dataset, indices, isolated), strict=True):
+                        values = _rescaled(stored, dataset, index, is_ct)
+                        if slices.dtype == np.int16 and not _fits_int16(values):
+                            slices = slices.astype(np.float32)
+                        slices[number] = values
+                except Exception as error:  # Decoders raise many kinds.
+                    raise InputError(f"{source.name} is cut short or damaged: {_cause(error)}") from error
+        voxels = placement.to_grid(slices, AIR_HU if is_ct else 0, interpolate=True)
+        notes = [*filter(None, [placement.note]), *self.notes]
+        return Volume(voxels, placement.affine, self.info.modality or None, source="the series", notes=notes)
+
+
+def _decoded(dataset: Dataset, indices: list[int | None], isolated: IsolatedDecoder) -> Iterator[np.ndarray]:
+    if not dataset.get("PixelData") and "FloatPixelData" not in dataset:
+        raise InputError("it has no pixel data")
+    syntax = dataset.file_meta.TransferSyntaxUID
+    decoder = get_decoder(syntax)
+    plugin = next((name for name in _SAFE_PLUGINS if name in decoder.available_plugins), "")
+    needs_gdcm = syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit)
+    wanted = [index or 0 for index in indices]
+    if needs_gdcm:
+        return iter(isolated.decode(dataset, wanted))
+    return (decoder.as_array(dataset, index=index, decoding_plugin=plugin)[0] for index in wanted)
+
+
+def _rescaled(stored: np.ndarray, dataset: Dataset, index: int | None, is_ct: bool) -> np.ndarray:
+    """MONOCHROME1 concerns display only, so values are never inverted."""
+    slope, intercept = (
+        frame_value(dataset, index, "PixelValueTransformationSequence", key)
+        for key in ("RescaleSlope", "RescaleIntercept")
+    )
+    slope, intercept = float(slope or 1), float(intercept or 0)
+    if dataset.get("ModalityLUTSequence"):
+        values = apply_modality_lut(stored, dataset).astype(np.int32)
+    elif stored.dtype.kind != "f" and stored.itemsize <= 2 and slope == 1 and intercept.is_integer():
+        values = np.add(stored, int(intercept), dtype=np.int32)
+    else:
+        values = stored * slope + intercept
+    if isinstance(padding := dataset.get("PixelPaddingValue"), int):
+        # Some scanners write a negative padding value as unsigned; the cast undoes that.
+        low, high = np.sort(np.array([padding, dataset.get("PixelPaddingRangeLimit") or padding]).astype(stored.dtype))
+        padded = (stored >= low) & (stored <= high)
+        # Padding becomes air. Where it has an air value already, real air shares it and must not change.
+        values[padded & ((values < _LOWEST_HU) | (values > AIR_HU)) if is_ct else padded] = AIR_HU if is_ct else 0
+    return values
+
+
+def _fits_int16(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" and _INT16.min <= values.min() and values.max() <= _INT16.max
+
+
+def _cause(error: Exception) -> str:
+    # A system error quotes the whole path, and folders are often named after patients.
+    return (error.strerror or "") if isinstance(error, OSError) and error.errno else describe(error)[:160]
