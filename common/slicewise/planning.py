@@ -17,6 +17,7 @@ from slicewise_data.survey import Survey
 
 # The narrowest structure should be this many pixels wide, where the scan's own resolution allows.
 _PIXELS_PER_WIDTH = 3.0
+_MOST_ENLARGED = 1.7
 _LARGEST_MULTI_PLANE_SIDE = 192
 
 
@@ -176,14 +177,14 @@ class Planner:
         if pictures and width > side / 16:
             # A target that can fill the frame is only recognised with the whole frame in view.
             pixel = max(pixel, side / (1.5 * self.budget.patch_side))
-        # A network that works on a coarser grid needs about one of its cells across a narrow structure.
-        enlargement = float(np.clip(self.feature_stride * pixel / width * 1.0, 1, max(1, self.feature_stride / 2)))
+        # A network that works on a coarser grid needs about two of its cells across a narrow structure.
+        enlargement = float(np.clip(2 * self.feature_stride * pixel / width, 1, min(self.feature_stride, _MOST_ENLARGED)))
         pixel = max(pixel / enlargement, min(pixel, affordable / 2))
         if pictures:
             size = [_multiple_of_16(length / pixel) for length in extent[1:]]
             self._decide(f"Images are scaled to about {size[0]} x {size[1]} pixels.", slice_size=size)
             return
-        if 0.9 < pixel / finest < 1.1:
+        if 0.85 < pixel / finest < 1.15:
             pixel = finest
         in_plane = native[1:] * pixel / finest if max(native[1:]) < 1.5 * min(native[1:]) else np.array([pixel] * 2)
         spacing = [round(float(value), 4) for value in (max(native[0], pixel if pixel > finest else 0), *in_plane)]
@@ -219,8 +220,7 @@ class Planner:
             size[1:] = size.max()
         # Slices a little above the budget are taken whole: context is worth more than the saving.
         whole = np.sqrt(size[1] * size[2]) <= 1.6 * self.budget.patch_side and plan.space == "picture"
-        zoom = max(1.0, min(np.median([p.spacing[1:] for p in self.prints], axis=0) / plan.spacing[1:]))
-        largest = np.inf if whole else self.budget.patch_side * (1 if plan.slice_size else zoom)
+        largest = np.inf if whole else self.budget.patch_side
         patch = [_multiple_of_16(min(length, largest)) for length in size[1:]]
         self._decide(f"Patches of {patch[0]} x {patch[1]} pixels.", patch_size=patch)
 

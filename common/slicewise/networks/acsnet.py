@@ -19,7 +19,6 @@ _BRANCH_CHANNELS = 64
 class ACSNet(SliceNetwork):
     """`lca`, `gcm` and `asm` switch local context attention, the global context module and adaptive selection."""
 
-    feature_stride = 2
     output_bias = "head.2.bias"
     imagenet_name = "resnet34.tv_in1k"
 

@@ -15,7 +15,7 @@ class SliceNetwork(nn.Module):
     """Pads any input to a size that the network can halve four times, and crops the logits back."""
 
     # Input pixels per cell of the finest feature map. The plan enlarges small structures for coarse networks.
-    feature_stride: ClassVar[int] = 1
+    feature_stride = 1
     # False where the computation depends on the input's size, so that an exported graph holds for one size only.
     exports_any_size: ClassVar[bool] = True
     # The timm weights that initialise the encoder.

@@ -53,7 +53,7 @@ class SMLP(SliceNetwork):
             _sandglass(deep + skip, skip, squeeze, token_mlp) for deep, skip in pairwise(widths[::-1])
         )
         self.head = nn.Conv2d(widths[0], out_channels * stem_stride**2, 1)
-        self.stem_stride = stem_stride
+        self.feature_stride = stem_stride
 
     def outputs(self, images: Tensor) -> list[Tensor]:
         features = self.stem(images)
@@ -68,7 +68,7 @@ class SMLP(SliceNetwork):
             features = self.stage(block, torch.cat([resize(features, skip), skip], dim=1))
             if self.residual:
                 features = features + skip
-        return [functional.pixel_shuffle(self.head(features), self.stem_stride)]
+        return [functional.pixel_shuffle(self.head(features), self.feature_stride)]
 
 
 class TokenMLP(nn.Module):

@@ -16,7 +16,7 @@ import torch
 from slicewise.bundle import Bundle
 from slicewise.inference.sliding import count_tiles
 from slicewise.inference.torch_runtime import TorchPredictor, choose_device, load_network
-from slicewise.networks import build_network, network_class
+from slicewise.networks import build_network
 from slicewise.networks.base import SliceNetwork
 from slicewise.networks.imagenet import initialise_from_imagenet
 from slicewise.plan import Plan
@@ -41,7 +41,8 @@ from slicewise_data.survey import Survey, survey
 _log = logging.getLogger(__name__)
 # For writing the bundle and for Python to exit.
 _CLOSING_SECONDS = 4.0
-_PIXELS_PER_STEP = {"cpu": 2**15, "cuda": 2**20}
+# On a CPU, many small steps learn more than few large ones.
+_BATCH_SIZES = {"cpu": 8, "cuda": 16}
 # With no limit given, a run lasts this many passes over the slices, within these numbers of steps.
 _PASSES, _FEWEST_STEPS, _MOST_STEPS = 100, 4000, 40_000
 _POOR_DICE = 0.5
@@ -89,8 +90,12 @@ class TrainingJob:
             self.definition = source
         if isinstance(self.settings.pretrained, Path) and not self.settings.pretrained.is_file():
             raise UsageError(f"the pretrained weights {self.settings.pretrained} do not exist")
+        self._feature_stride()
+
+    def _feature_stride(self) -> int:
+        """Building the network also checks its options."""
         with torch.device("meta"):
-            build_network(self.definition)
+            return build_network(self.definition).feature_stride
 
     def _train(self, processes: Processes, work: Path) -> None:
         settings = self.settings
@@ -157,7 +162,7 @@ class TrainingJob:
         if not any(print_.structures for print_ in prints):
             raise InputError("only the validation cases have labels; label more cases")
         budget = Budget.of(self.minutes, processes.device.type == "cuda")
-        planner = Planner(surveyed, prints, budget, network_class(self.definition).feature_stride, self.plan_overrides)
+        planner = Planner(surveyed, prints, budget, self._feature_stride(), self.plan_overrides)
         plan = planner.derive()
         if self.settings.finetune:
             inherited = finetune.inherited_fields(Bundle.find(self.settings.finetune).plan(), plan)
@@ -184,8 +189,8 @@ class TrainingJob:
     def _trainer(
         self, network: SliceNetwork, cases: list[CachedCase], plan: Plan, processes: Processes
     ) -> SliceTrainer:
-        settings, pixels = self.settings, math.prod(plan.patch_size)
-        size = settings.batch_size or int(np.clip(round(_PIXELS_PER_STEP[processes.device.type] / pixels), 4, 32))
+        settings = self.settings
+        size = settings.batch_size or _BATCH_SIZES[processes.device.type]
         per_step = size * settings.accumulation * processes.count
         shapes = [case.array("classes").shape for case in cases]
         epoch_steps = settings.epoch_steps

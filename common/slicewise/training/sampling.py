@@ -18,6 +18,7 @@ from slicewise.transforms.slicing import along, neighbour_indices
 _JITTER = 0.4
 # Shows the network the slices just beyond a structure's end, where it is most easily fooled.
 _SLICE_JITTER = 1.5
+_UNWARPED_SHARE = 0.5
 
 
 class Batch(NamedTuple):
@@ -109,6 +110,3 @@ class PatchBatches(torch.utils.data.Dataset):
         present = np.flatnonzero(np.bincount(drawn.ravel(), minlength=1) + (np.arange(drawn.max() + 1) == 0))
         scores = [warp((drawn == number).astype(np.float32), float(number == 0)) for number in present]
         return image, present[np.argmax(scores, axis=0)]
-
-
-_UNWARPED_SHARE = 0.5

@@ -27,7 +27,7 @@ class Settings(Record):
     epochs: PositiveInt | None = Field(None, description="train for this many epochs")
     epoch_steps: PositiveInt | Literal["slices"] = Field(100, description="steps per epoch; 'slices' for one pass")
     patience: PositiveInt | None = Field(None, description="stop after this many validations without a gain")
-    batch_size: PositiveInt | None = Field(None, description="patches per step; by default it follows the patch size")
+    batch_size: PositiveInt | None = Field(None, description="patches per step; 8 on a CPU, 16 on a GPU")
     accumulation: PositiveInt = Field(1, description="batches whose gradients are summed for one step")
     checkpointing: bool = Field(False, description="recompute activations to save memory")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field("auto", description="of the forward pass")

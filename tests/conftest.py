@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import slicewise, unavailable, write_study
+
+from slicewise_data import phantom
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["SLICEWISE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = os.environ.get("SLICEWISE_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        unavailable("SLICEWISE_TEST_DATA does not name the folder of public scans")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    root = tmp_path_factory.mktemp("abdomen")
+    phantom.write_dataset(root, range(6))
+    for seed in (20, 21):
+        phantom.write_case(root, "Ts", f"unseen_{seed}", *phantom.abdomen(seed))
+    return root
+
+
+@pytest.fixture(scope="session")
+def model(dataset, tmp_path_factory):
+    """A CT model that finds the phantom's four organs. Tests that change it work on a copy."""
+    folder = tmp_path_factory.mktemp("trained") / "model"
+    slicewise("train", "s_mlp", "--dataset_dir", dataset, "--output_dir", folder, "--steps", 150).succeeded()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def export(tmp_path_factory):
+    """Three DICOM studies that no test writes to."""
+    folder = tmp_path_factory.mktemp("export")
+    for seed in (30, 31, 32):
+        write_study(folder / f"study_{seed}", seed)
+    return folder
