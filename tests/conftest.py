@@ -1,6 +1,9 @@
 import os
 from pathlib import Path
 
+# Test processes run side by side, and threads that wait on each other for busy cores are very slow.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 from hypothesis import settings
 from support import slicewise, unavailable, write_study
@@ -48,3 +51,15 @@ def export(tmp_path_factory):
     for seed in (30, 31, 32):
         write_study(folder / f"study_{seed}", seed)
     return folder
+
+
+@pytest.fixture
+def orthanc(tmp_path, export, monkeypatch):
+    """A PACS that holds the three studies, with its credentials in the environment."""
+    from servers import Orthanc
+
+    with Orthanc(tmp_path / "orthanc") as server:
+        server.start().upload(export)
+        for name, value in zip(("USER", "PASSWORD"), server.credentials, strict=True):
+            monkeypatch.setenv(f"SLICEWISE_DICOMWEB_{name}", value)
+        yield server

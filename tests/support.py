@@ -105,7 +105,10 @@ def reoriented(array, affine, axes, flips):
 def write_study(folder, seed, shape=(72, 72, 36), **tags):
     """A phantom as DICOM, with `tags` set in each file, or removed where None. Returns its UID."""
     uid = phantom.write_series(phantom.abdomen(seed, shape)[0], folder, seed)
-    edit(folder, lambda dataset, _: [dataset.pop(k, None) if v is None else setattr(dataset, k, v) for k, v in tags.items()])
+    edit(
+        folder,
+        lambda dataset, _: [dataset.pop(k, None) if v is None else setattr(dataset, k, v) for k, v in tags.items()],
+    )
     return uid
 
 

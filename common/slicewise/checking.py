@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from slicewise.planning import Budget, Planner
@@ -22,13 +21,11 @@ def check(
 ) -> None:
     dataset = open_dataset(dataset_dir)
     shown = {case.name for case in dataset.cases[:: max(1, -(-len(dataset.cases) // _MOST_PICTURES))]}
-    pictures: dict[str, str] = {}
+    pictures: dict[str, tuple[str, dict[int, str]]] = {}
 
     def draw(case: Case, image: Volume, labels: LabelMap) -> None:
         if case.name in shown:
-            pictures[case.name] = data_url(
-                three_planes(image, replace(labels, names=labels.names or dataset.names or {}))
-            )
+            pictures[case.name] = data_url(three_planes(image, labels)), labels.names
 
     surveyed = survey(dataset, structures, draw)
     names = ", ".join(f"{value} {name}" for value, name in surveyed.labels.items())

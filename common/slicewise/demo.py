@@ -4,7 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from slicewise.batch.runner import Batch, conclude
+from slicewise.batch.runner import run_batch
 from slicewise.batch.segmenting import Segmenting, scans_for
 from slicewise.evaluation.predictions import FolderPredictions
 from slicewise.evaluation.scoring import evaluate
@@ -16,7 +16,10 @@ from slicewise_data.errors import UsageError
 from slicewise_data.files import write_text
 
 _log = logging.getLogger(__name__)
-_NOTICE = "The data is synthetic: drawn shapes, not patients. These scores show that slicewise works here, not how it does on real scans."
+_NOTICE = (
+    "The data is synthetic: drawn shapes, not patients. "
+    "Its scores show that slicewise works here, not how it does on real scans."
+)
 _TRAINING_CASES, _UNSEEN_CASES = 12, 3
 _STEPS, _MINUTES = 250, 1.5
 
@@ -43,7 +46,7 @@ def demo(output: Path) -> None:
 
     _log.info("\n3. Segmenting the DICOM studies")
     trained = load(model)
-    conclude(Batch(Segmenting(results, trained), scans_for(trained, studies, results)).run(), results)
+    run_batch(Segmenting(results, trained), scans_for(trained, studies, results))
 
     _log.info("\n4. Scoring the masks")
     evaluate(FolderPredictions(results), open_dataset(dataset), output, notice=_NOTICE).raise_failures()

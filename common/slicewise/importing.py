@@ -98,13 +98,11 @@ def import_checkpoint(
     ]
     if wrong := [*wrong, *(state.keys() - own.keys())]:
         raise InputError(
-            f"{checkpoint.name} does not fit {name}: {len(wrong)} tensor(s) are missing, extra or misshapen, such as {wrong[0]}"
+            f"{checkpoint.name} does not fit {name}: {len(wrong)} missing, extra or misshapen tensor(s): {wrong[0]}"
         )
     network.load_state_dict(own | state)
     publish(TrainedModel(template, definition, plan, network.state_dict(), {}), output)
-    _log.info(
-        "A checkpoint does not record its preprocessing; the published one is assumed. Score it with slicewise evaluate."
-    )
+    _log.info("The published preprocessing is assumed. Check the result with slicewise evaluate.")
     _log.info("Wrote %s. %s", output, usage_hint(output))
 
 

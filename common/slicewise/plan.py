@@ -58,11 +58,11 @@ class Plan(Record):
     planes: list[Plane] = Field(["axial"], min_length=1)
     neighbours: int = Field(0, ge=0, le=8)
     patch_size: tuple[PatchSide, PatchSide]
-    flips: list[Axis] = []
+    flips: list[Axis] = Field([])
     # Whether some structures are told apart only by their side, so that a scan's orientation must be known.
     sided: bool = False
-    keep_largest: list[int] = []
-    closing: list[int] = []
+    keep_largest: list[int] = Field([])
+    closing: list[int] = Field([])
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:

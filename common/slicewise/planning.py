@@ -178,7 +178,9 @@ class Planner:
             # A target that can fill the frame is only recognised with the whole frame in view.
             pixel = max(pixel, side / (1.5 * self.budget.patch_side))
         # A network that works on a coarser grid needs about two of its cells across a narrow structure.
-        enlargement = float(np.clip(2 * self.feature_stride * pixel / width, 1, min(self.feature_stride, _MOST_ENLARGED)))
+        enlargement = float(
+            np.clip(2 * self.feature_stride * pixel / width, 1, min(self.feature_stride, _MOST_ENLARGED))
+        )
         pixel = max(pixel / enlargement, min(pixel, affordable / 2))
         if pictures:
             size = [_multiple_of_16(length / pixel) for length in extent[1:]]

@@ -138,10 +138,13 @@ def _compare(running: Mapping[str, Any], own: Mapping[str, Any], text: str, pref
         if key not in own:
             if key not in _MONAI_KEYS and f"@{prefix}{key}" not in text:
                 raise unknown_name("config override", prefix + key, (prefix + known for known in own))
-        elif key not in _OPEN_SECTIONS and isinstance(value, dict) and isinstance(own[key], dict):
-            # Another component in this place has its own arguments.
-            if value.get("_target_") == own[key].get("_target_"):
-                _compare(value, own[key], text, f"{prefix}{key}#")
+        elif key not in _OPEN_SECTIONS and _is_same_component(value, own[key]):
+            _compare(value, own[key], text, f"{prefix}{key}#")
+
+
+def _is_same_component(one: Any, other: Any) -> bool:
+    """Another component in the same place has arguments of its own."""
+    return isinstance(one, dict) and isinstance(other, dict) and one.get("_target_") == other.get("_target_")
 
 
 def _running(kind: type[T]) -> T | None:

@@ -1,10 +1,9 @@
-"""What a structure's name implies: a stable colour and, for common organs only, a SNOMED CT code."""
+"""How a structure is presented: its colour and, for common organs only, a SNOMED CT code."""
 
 import colorsys
 import re
 from typing import NamedTuple
 
-from slicewise_data.files import digest
 from slicewise_data.text import name_key
 
 
@@ -27,7 +26,7 @@ _ORGANS = (
     ("23451007", "Adrenal gland", "adrenal"),
     ("15825003", "Aorta"),
     ("12738006", "Brain"),
-    ("15926001", "Brainstem"),
+    ("119238007", "Brainstem"),
     ("76752008", "Breast"),
     ("71854001", "Colon"),
     ("38848004", "Duodenum"),
@@ -74,9 +73,9 @@ def anatomy_of(name: str) -> Anatomy | None:
     return Anatomy(organ, sides[0] if sides else None)
 
 
-def colour_of(name: str) -> tuple[int, int, int]:
-    """The same bright colour for the same name, in every model, report and viewer."""
-    number = int(digest(name_key(name)), 16)
-    hue, saturation, value = number % 360 / 360, (0.55, 0.75, 0.95)[number // 360 % 3], (0.85, 1.0)[number // 1080 % 2]
-    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(hue, saturation, value))
+def colour_of(value: int) -> tuple[int, int, int]:
+    """A label value's colour in every report and file. Steps of the golden angle keep near values far apart in hue."""
+    step = value - 1
+    hue, saturation, brightness = step * 0.381966 % 1, (0.85, 0.5)[step // 8 % 2], (1.0, 0.75)[step // 16 % 2]
+    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(hue, saturation, brightness))
     return red, green, blue

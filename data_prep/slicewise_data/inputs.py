@@ -31,6 +31,8 @@ class Input:
     series: Series | None = None
     info: SeriesInfo | None = None
     error: SlicewiseError | None = None
+    # Stands for the content where the files are only a fresh download.
+    version: str | None = None
 
     def read(self) -> Volume:
         if self.error:
@@ -44,7 +46,7 @@ class Input:
 
     def stamp(self) -> str:
         frames = [(frame.sop_uid, frame.index) for frame in self.series.frames] if self.series else None
-        return digest(stamp(self.files), frames)
+        return self.version or digest(stamp(self.files), frames)
 
     def scrub(self, text: str) -> str:
         return self.info.scrub(text) if self.info else text

@@ -15,3 +15,7 @@ def as_list(value: str | Sequence[Any] | None) -> list[str]:
     """A list, or text with commas, as a list of names."""
     items = value.split(",") if isinstance(value, str) else value or []
     return [text for item in items if (text := str(item).strip())]
+
+
+def is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))

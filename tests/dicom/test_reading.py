@@ -34,11 +34,16 @@ def assert_is_the_phantom(path):
 
 def add_copy(study, change):
     shutil.copytree(study, second := study.parent / "second")
-    edit(second, lambda dataset, number: (setattr(dataset, "SOPInstanceUID", uid.generate_uid()), change(dataset, number)))
+    edit(
+        second,
+        lambda dataset, number: (setattr(dataset, "SOPInstanceUID", uid.generate_uid()), change(dataset, number)),
+    )
     second.rename(study / "second")
 
 
-@pytest.mark.parametrize("syntax", [uid.RLELossless, uid.JPEGLSLossless, uid.JPEG2000Lossless, uid.DeflatedExplicitVRLittleEndian])
+@pytest.mark.parametrize(
+    "syntax", [uid.RLELossless, uid.JPEGLSLossless, uid.JPEG2000Lossless, uid.DeflatedExplicitVRLittleEndian]
+)
 def test_transfer_syntaxes(study, syntax):
     def encode(dataset, _):
         if syntax.is_compressed:
@@ -155,7 +160,9 @@ def test_filters_choose_series(study):
     other = write_study(study / "other", 2, SHAPE, SeriesDescription="Portal VENOUS 2mm")
     for options in (("--series_description", "arterial,venous"), ("--series_uid", other)):
         assert [row["input"] for row in convert(study, *options)[0]] == [other]
-    slicewise("convert", study, "--output_dir", study.parent / "none", "--series_uid", "1.2").refused("no scan", status=1)
+    slicewise("convert", study, "--output_dir", study.parent / "none", "--series_uid", "1.2").refused(
+        "no scan", status=1
+    )
 
 
 @pytest.mark.parametrize("kind", ["png", "npy"])

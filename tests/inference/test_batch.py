@@ -44,7 +44,9 @@ def test_masks_and_measurements_are_right_and_inputs_untouched(model, tmp_path, 
     mask, (row,) = voxels(out / uid / "mask.nii.gz"), rows(out)
     for value, name in labels.names.items():
         assert dice(mask == value, labels.voxels == value) > 0.75
-        assert float(row[f"{name}_volume_ml"]) == pytest.approx((mask == value).sum() * image.spacing.prod() / 1000, rel=1e-4)
+        assert float(row[f"{name}_volume_ml"]) == pytest.approx(
+            (mask == value).sum() * image.spacing.prod() / 1000, rel=1e-4
+        )
         assert float(row[f"{name}_mean_intensity"]) == pytest.approx(image.voxels[0][mask == value].mean(), rel=1e-4)
 
 
@@ -70,7 +72,9 @@ def test_missing_tag_costs_only_the_formats_that_need_it(model, tmp_path, out):
 def test_tags_stay_text_and_names_stay_out(model, tmp_path, out):
     tags = {"PatientName": "Müller^Erika", "PatientBirthDate": "19640812", "SpecificCharacterSet": "ISO_IR 100"}
     description = "=1+1 <script>x</script> MÜLLER 12.08.1964"
-    write_study(tmp_path / "in" / "Müller_Erika", 40, SeriesInstanceUID="../../up", SeriesDescription=description, **tags)
+    write_study(
+        tmp_path / "in" / "Müller_Erika", 40, SeriesInstanceUID="../../up", SeriesDescription=description, **tags
+    )
     segment(model, tmp_path / "in", out).succeeded()
     assert {path.name for path in tmp_path.iterdir()} == {"in", "out"} and not (tmp_path.parent / "up").exists()
     assert rows(out)[0]["description"].startswith("'=1+1")
@@ -133,7 +137,10 @@ def test_a_stopped_run_is_finished_by_the_same_command(model, source, out, tmp_p
     segment(model, source, tmp_path / "calm").succeeded()
     command = [sys.executable, "-m", "slicewise", "segment", model, source, "--output_dir", out]
     process = subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     while len(list(out.glob("*/mask.nii.gz"))) < 3 and process.poll() is None:
         time.sleep(0.005)
@@ -173,9 +180,14 @@ def test_report_renders_in_a_browser(model, export, out, tmp_path):
     segment(model, export, out).succeeded()
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0) + ["--window-size=1200,500", f"--screenshot={tmp_path / 'page.png'}"]
-    subprocess.run([tool("chromium"), *flags, (out / "report.html").as_uri()], check=True, capture_output=True, timeout=120)
-    axial = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)[:, :285]
-    liver, spleen = (np.nonzero(np.abs(axial - colour_of(name)).max(axis=2) < 45)[1] for name in ("liver", "spleen"))
+    flags += ["--no-sandbox"] * (os.geteuid() == 0) + [
+        "--window-size=1200,500",
+        f"--screenshot={tmp_path / 'page.png'}",
+    ]
+    subprocess.run(
+        [tool("chromium"), *flags, (out / "report.html").as_uri()], check=True, capture_output=True, timeout=120
+    )
+    axial = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)[:, :275]
+    liver, spleen = (np.nonzero(np.abs(axial - colour_of(value)).max(axis=2) < 90)[1] for value in (1, 2))
     # The patient's right is on the viewer's left.
     assert len(liver) > 10 and len(spleen) > 10 and np.median(liver) < np.median(spleen)

@@ -74,7 +74,9 @@ def test_tiling_and_resampling_shift_nothing(shape, spacing, planes, neighbours,
 
 
 def test_blended_tiles_give_back_each_voxels_own_value():
-    plan = Plan(labels={1: "x"}, modality="MR", channels=[{}], patch_size=(32, 32), planes=["axial", "coronal", "sagittal"])
+    plan = Plan(
+        labels={1: "x"}, modality="MR", channels=[{}], patch_size=(32, 32), planes=["axial", "coronal", "sagittal"]
+    )
     image = np.random.default_rng(0).uniform(-1, 2, (90, 41, 70, 1)).astype(np.float16)
     blended = np.stack([scores[1] for scores in probability_slices(image, plan, thresholding(plan))])
     assert np.allclose(blended, (image[..., 0].astype(float) + 2) / 4, atol=1e-4)

@@ -132,7 +132,9 @@ def test_resnet_loads_strictly(tmp_path):
     torch.save(state := reference.state_dict(), tmp_path / "whole.pth")
     initialise_from_imagenet(network := CDCADeepLab(5, 2, **SMALL), tmp_path / "whole.pth")
     grey = torch.randn(1, 1, 32, 32)
-    assert torch.allclose(network.encoder.resnet.conv1(grey.repeat(1, 5, 1, 1)), reference.conv1(grey.repeat(1, 3, 1, 1)), atol=1e-5)
+    assert torch.allclose(
+        network.encoder.resnet.conv1(grey.repeat(1, 5, 1, 1)), reference.conv1(grey.repeat(1, 3, 1, 1)), atol=1e-5
+    )
     del state["layer3.0.conv1.weight"]
     torch.save(state, tmp_path / "short.pth")
     with pytest.raises(InputError, match=r"layer3\.0\.conv1"):

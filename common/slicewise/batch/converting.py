@@ -37,9 +37,9 @@ class Converting(Task):
     def identity(self) -> str:
         return digest(self.structures, self.slices, self.window, self.size, __version__)
 
-    def input_stamp(self, item: Input) -> str:
+    def signature(self, item: Input) -> str:
         annotations = item.series.annotations if item.series else []
-        return digest(item.stamp(), stamp(annotation.source.path for annotation in annotations))
+        return digest(super().signature(item), stamp(annotation.source.path for annotation in annotations))
 
     def screen(self, item: Input) -> None:
         if not item.series and format_of(item.files[0]) == "pictures":

@@ -46,7 +46,7 @@ class Entry:
                 raise InputError(f"{name} is in the way, and slicewise did not write it; choose another output_dir")
 
     def claim(self, names: Collection[str]) -> list[str]:
-        """Remove the outdated results and reserve `names`. Files edited since are renamed, and their new names returned."""
+        """Remove outdated results and reserve `names`. Returns the new names of any that the user had edited."""
         self.check_free(names)
         kept = []
         for name, written in self._record()["files"].items():

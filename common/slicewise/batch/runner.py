@@ -10,7 +10,7 @@ from typing import Self
 
 from tqdm import tqdm
 
-from slicewise.batch.ledger import Row, state_folder
+from slicewise.batch.ledger import state_folder
 from slicewise.batch.task import Task, Work
 from slicewise_data.errors import InputError, UsageError
 from slicewise_data.files import exclusive, remove_partial_files, write_csv
@@ -35,10 +35,10 @@ def find_scans(source: Path, output: Path, selection: Selection) -> list[Input]:
 
 
 class Batch:
-    """Feed each item of `loaded()` to `process`, or hand finished work to `record`; then call `finish`."""
+    """Feed each item of `loaded` to `process`, or hand work finished elsewhere to `record`; then call `finish`."""
 
-    def __init__(self, task: Task, inputs: Sequence[Input]) -> None:
-        self.task, self.inputs = task, inputs
+    def __init__(self, task: Task, count: int) -> None:
+        self.task, self.count = task, count
         self._done: dict[str, Work] = {}
         self._writing: Future[Work] | None = None
 
@@ -53,22 +53,16 @@ class Batch:
             stack.enter_context(exclusive(state))
             remove_partial_files(self.task.output)
             self._reader, self._writer = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
-            self._bar = stack.enter_context(tqdm(total=len(self.inputs), unit=" scans", leave=False, disable=None))
+            self._bar = stack.enter_context(tqdm(total=self.count, unit=" scans", leave=False, disable=None))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def run(self) -> list[Row]:
-        with self:
-            for work in self.loaded():
-                self.process(work)
-            return self.finish()
-
-    def loaded(self) -> Iterator[Work]:
+    def loaded(self, inputs: Sequence[Input]) -> Iterator[Work]:
         ahead: Future[Work] | None = None
-        for item, following in zip(self.inputs, [*self.inputs[1:], None], strict=False):
+        for item, following in zip(inputs, [*inputs[1:], None], strict=False):
             work = ahead.result() if ahead else self.task.load(item)
             ahead = self._reader.submit(self.task.load, following) if following and not _is_large(work) else None
             yield work
@@ -86,15 +80,18 @@ class Batch:
         row = work.row or {}
         status = "done before" if work.was_finished else row["status"]
         where = f" ({work.input.location})" if row["status"] == "failed" else ""
-        line = f"[{len(self._done)}/{len(self.inputs)}] {status}: {row['input']}{where}{row['reason'] and ': '}{row['reason']}"
+        count = f"[{len(self._done)}/{max(self.count, len(self._done))}]"
+        line = f"{count} {status}: {row['input']}{where}{row['reason'] and ': '}{row['reason']}"
         with tqdm.external_write_mode():
             # Text from tags must not steer the terminal.
             _log.info("%s", "".join(letter if letter.isprintable() else "?" for letter in line))
         self._bar.update()
 
-    def finish(self) -> list[Row]:
+    def finish(self) -> None:
+        """Write the tables and reports, and raise if any row failed or nothing was done."""
         self._await_writer()
-        done = [self._done[item.key] for item in self.inputs]
+        done = [work for _, work in sorted(self._done.items())]
+        remove_partial_files(self.task.output)
         rows = [work.row or {} for work in done]
         measured = dict.fromkeys([*self.task.measurement_columns(), *(key for row in rows for key in row)])
         columns = dict.fromkeys(
@@ -102,7 +99,14 @@ class Batch:
         )
         write_csv(self.task.output / "results.csv", list(columns), rows)
         self.task.conclude(rows, [work.entry.preview for work in done])
-        return rows
+        if not rows:
+            raise InputError("no scan was found, or none that the filters select")
+        counts = Counter(row["status"] for row in rows)
+        summary = ", ".join(f"{counts[status]} {status}" for status in ("done", "skipped", "failed"))
+        summary += f"; see {self.task.output / 'results.csv'}"
+        if counts["failed"] or not counts["done"]:
+            raise InputError(summary)
+        _log.info(summary)
 
     def _await_writer(self) -> None:
         if self._writing:
@@ -110,17 +114,11 @@ class Batch:
             self.record(writing.result())
 
 
-def conclude(rows: Sequence[Row], output: Path) -> None:
-    """Sum a batch up, and raise if any row failed or nothing was done."""
-    counts = Counter(row["status"] for row in rows)
-    summary = (
-        f"{counts['done']} done, {counts['skipped']} skipped, {counts['failed']} failed; see {output / 'results.csv'}"
-    )
-    if not rows:
-        raise InputError("no scan was found, or none that the filters select")
-    if counts["failed"] or not counts["done"]:
-        raise InputError(summary)
-    _log.info(summary)
+def run_batch(task: Task, inputs: Sequence[Input]) -> None:
+    with Batch(task, len(inputs)) as batch:
+        for work in batch.loaded(inputs):
+            batch.process(work)
+        batch.finish()
 
 
 def _is_large(work: Work) -> bool:

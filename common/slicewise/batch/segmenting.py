@@ -1,7 +1,7 @@
 """The task behind `slicewise segment`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,9 @@ def parse_formats(value: str | Sequence[str]) -> list[str]:
     return sorted(set(formats))
 
 
-def scans_for(
-    model: Model, source: Path, output: Path, descriptions: Sequence[str] = (), uids: Sequence[str] = ()
-) -> list[Input]:
-    return find_scans(
-        source, output, Selection(descriptions, uids, model.plan.space == "picture", model.plan.image_channels)
-    )
+def scans_for(model: Model, source: Path, output: Path, selection: Selection | None = None) -> list[Input]:
+    kind = {"pictures": model.plan.space == "picture", "channels": model.plan.image_channels}
+    return find_scans(source, output, replace(selection or Selection(), **kind))  # type: ignore[arg-type]
 
 
 @dataclass

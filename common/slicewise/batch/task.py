@@ -50,8 +50,9 @@ class Task(ABC):
     def write_results(self, work: Work, volume: Volume) -> Row:
         """Write the files and return the measurements."""
 
-    def input_stamp(self, item: Input) -> str:
-        return item.stamp()
+    def signature(self, item: Input) -> str:
+        """Changes whenever the task or the input does."""
+        return digest(self.identity, item.stamp())
 
     def screen(self, item: Input) -> None:  # noqa: B027
         """Refuse an input, if that can be done before its pixels are read."""
@@ -78,7 +79,7 @@ class Task(ABC):
                 raise item.error
             self.screen(item)
             # Stamped before reading: a file that changes meanwhile is then done again next time.
-            work.signature = digest(self.identity, self.input_stamp(item))
+            work.signature = self.signature(item)
             work.row = work.entry.finished_row(work.signature)
             work.was_finished = work.row is not None
             if not work.was_finished:

@@ -5,7 +5,7 @@ from typing import Any
 
 from slicewise.console import process_start
 from slicewise_data.errors import UsageError
-from slicewise_data.text import as_list
+from slicewise_data.text import as_list, is_url
 
 
 def run_demo(output_dir: Path) -> None:
@@ -31,7 +31,7 @@ def run_convert(
     series_uid: str | None,
 ) -> None:
     from slicewise.batch.converting import Converting
-    from slicewise.batch.runner import Batch, conclude, find_scans
+    from slicewise.batch.runner import find_scans, run_batch
     from slicewise.transforms.windows import parse_windows
     from slicewise_data.inputs import Selection
 
@@ -40,7 +40,7 @@ def run_convert(
         raise UsageError("--window takes one window, --size runs from 8 to 8192, and both go with --slices")
     task = Converting(output_dir, tuple(as_list(structures)), slices, windows[0], size)
     inputs = find_scans(source, output_dir, Selection(as_list(series_description), as_list(series_uid)))
-    conclude(Batch(task, inputs).run(), output_dir)
+    run_batch(task, inputs)
 
 
 def run_train(template: str, dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:
@@ -58,18 +58,36 @@ def run_segment(
     formats: str,
     series_description: str | None,
     series_uid: str | None,
+    study_uid: str | None,
+    study_date: str | None,
+    store: str | None,
+    scheduler: str | None,
     **runtime: Any,
 ) -> None:
-    from slicewise.batch.runner import Batch, conclude
+    from slicewise.batch.runner import run_batch
     from slicewise.batch.segmenting import Segmenting, parse_formats, scans_for
     from slicewise.inference.model import Model
+    from slicewise_data.inputs import Selection
 
-    task = Segmenting(output_dir, Model(models, **runtime), parse_formats(formats))
-    inputs = scans_for(
-        task.model, Path(source).expanduser(), output_dir, as_list(series_description), as_list(series_uid)
-    )
-    task.model.load()
-    conclude(Batch(task, inputs).run(), output_dir)
+    task = Segmenting(output_dir.resolve(), Model(models, **runtime), parse_formats(formats))
+    selection = Selection(as_list(series_description), as_list(series_uid))
+    if is_url(source):
+        from slicewise.batch.remote import find_remote_series, run_remote_batch
+
+        remote = find_remote_series(task, source, selection, as_list(study_uid), study_date, as_list(store))
+        if not scheduler:
+            return run_remote_batch(task, remote)
+    elif study_uid or study_date or store:
+        raise UsageError("--study_uid, --study_date and --store go with a DICOMweb URL")
+    else:
+        inputs = scans_for(task.model, Path(source).expanduser().resolve(), output_dir, selection)
+        if not scheduler:
+            task.model.load()
+            return run_batch(task, inputs)
+
+    from slicewise.batch.cluster import run_on_cluster
+
+    return run_on_cluster(task, remote if is_url(source) else inputs, scheduler)
 
 
 def run_evaluate(models: list[str], dataset_dir: Path, output_dir: Path, tolerance_mm: float, **runtime: Any) -> None:
@@ -108,6 +126,12 @@ def run_export(model: str, output_dir: Path) -> None:
     from slicewise.exporting import export
 
     export(bundle, output_dir)
+
+
+def run_label(models: list[str], studies: str, output_dir: Path, labels: str | None, port: int, store: bool) -> None:
+    from slicewise.label.server import serve
+
+    serve(models, studies, output_dir, as_list(labels), port, store)
 
 
 def _check_training(dataset_dir: Path, settings: dict[str, Any], template: str | None = None) -> None:

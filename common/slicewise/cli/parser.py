@@ -108,6 +108,10 @@ def make_parser() -> argparse.ArgumentParser:
     segment.add_argument("source", metavar="INPUT")
     segment.add_argument("--formats", default="nifti,seg,rtstruct", help="of %(default)s and probabilities")
     _add_filters(segment)
+    segment.add_argument("--study_uid", help="from a server: only these StudyInstanceUIDs, separated by commas")
+    segment.add_argument("--study_date", help="from a server: only this YYYYMMDD, or the range YYYYMMDD-YYYYMMDD")
+    segment.add_argument("--store", help="send these back to the server: seg, rtstruct or both")
+    segment.add_argument("--scheduler", metavar="ADDRESS", help="spread the batch over this Dask scheduler's workers")
     _add_runtime(segment)
 
     evaluate = command("evaluate", "score a model, or a folder of masks, against labels")
@@ -127,6 +131,15 @@ def make_parser() -> argparse.ArgumentParser:
 
     export = command("export", "write a model as ONNX, which segments without torch")
     export.add_argument("model", metavar="MODEL")
+
+    label = command(
+        "label", "serve models to 3D Slicer through MONAI Label, and learn from corrections", "slicewise_label"
+    )
+    label.add_argument("models", metavar="MODEL", nargs="+", help="trained bundles, or templates with --labels")
+    label.add_argument("--studies", required=True, help="a folder of NIfTI or NRRD scans, or a DICOMweb URL")
+    label.add_argument("--labels", help="for a template: the structures' names, separated by commas")
+    label.add_argument("--port", type=int, default=8000)
+    label.add_argument("--store", action="store_true", help="also send each saved label to the DICOMweb server as SEG")
     return parser
 
 

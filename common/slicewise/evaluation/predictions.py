@@ -25,7 +25,7 @@ class Predictions(Protocol):
     def subject(self) -> str: ...
 
     def of(self, case: Case, image: Volume, labels: Mapping[int, str]) -> Prediction:
-        """The mask on the image's grid. Where it has names they identify its structures, and otherwise its values do."""
+        """The mask on the image's grid. Its names, or failing those its values, identify its structures."""
 
 
 @dataclass

@@ -13,6 +13,7 @@ from slicewise.evaluation.metrics import METRICS, bootstrap, score_structure
 from slicewise.evaluation.predictions import ModelPredictions, Predictions
 from slicewise.reports.overlays import three_planes
 from slicewise.reports.pages import render
+from slicewise_data.boxes import relabel
 from slicewise_data.datasets import Case, Dataset
 from slicewise_data.errors import InputError, SlicewiseError, UsageError, describe
 from slicewise_data.files import write_csv, write_text
@@ -93,6 +94,7 @@ def evaluate(
         case_count=len(cases),
         summary=result.summary,
         metrics=METRICS,
+        values={name: value for value, name in labels.items()},
         worst=shown,
         tolerance=f"{tolerance:g}",
         unit="mm" if next(iter(surveyed.prints.values())).space == "patient" else "pixels",
@@ -139,6 +141,8 @@ def _score_case(case: Case, predictions: Predictions, labels: Mapping[int, str],
         own_values.get(name_key(name), -value) if mask.names else value: value for value, name in truth.names.items()
     }
 
+    shown = LabelMap(relabel(mask.voxels, {own: value for own, value in pending.items() if own > 0}), image.affine)
+
     def score(own: int, probability: np.ndarray | None) -> None:
         value = pending.pop(own)
         guess = mask.voxels == own if own > 0 else np.zeros(image.shape, bool)
@@ -150,8 +154,7 @@ def _score_case(case: Case, predictions: Predictions, labels: Mapping[int, str],
             score(own, probability)
     for own in list(pending):
         score(own, None)
-    mask.names = mask.names or dict(labels)
-    scores.picture = three_planes(image, mask, reference=truth)
+    scores.picture = three_planes(image, shown, reference=truth)
     return scores
 
 

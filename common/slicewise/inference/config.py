@@ -10,7 +10,7 @@ from ignite.engine import Engine
 from monai.data import MetaTensor
 from monai.inferers import Inferer
 
-from slicewise.batch.runner import Batch, conclude
+from slicewise.batch.runner import Batch
 from slicewise.batch.segmenting import Segmenting, parse_formats, scans_for
 from slicewise.console import one_line_errors
 from slicewise.inference import segmenter
@@ -19,6 +19,7 @@ from slicewise.inference.torch_runtime import TorchPredictor
 from slicewise.transforms.dictionary import with_source
 from slicewise.workflow import as_flag, as_path, as_typed, written
 from slicewise_data.files import digest
+from slicewise_data.inputs import Selection
 from slicewise_data.text import as_list
 from slicewise_data.volume import LabelMap, Volume
 
@@ -98,11 +99,11 @@ class VolumeEvaluator(Engine):
         source, output = as_path("dataset_dir", scans.dataset_dir), as_path("output_dir", self.output_dir)
         task = _ConfiguredSegmenting(output, self.model, parse_formats(self.formats), self)
         filters = (as_list(as_typed(name, getattr(scans, name))) for name in ("series_description", "series_uid"))
-        inputs = scans_for(self.model, source, output, *filters)
+        inputs = scans_for(self.model, source, output, Selection(*filters))  # type: ignore[arg-type]
         self.model.load()
         for handler in self.handlers:
             handler.attach(self)
-        with Batch(task, inputs) as self._batch:
+        with Batch(task, len(inputs)) as self._batch:
             if inputs:
-                super().run(self._batch.loaded(), epoch_length=len(inputs))
-            conclude(self._batch.finish(), output)
+                super().run(self._batch.loaded(inputs), epoch_length=len(inputs))
+            self._batch.finish()

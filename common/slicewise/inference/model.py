@@ -42,7 +42,7 @@ class Model:
     def segment_with_probabilities(
         self, scan: str | Path | Volume
     ) -> tuple[LabelMap, Iterator[tuple[int, np.ndarray]]]:
-        """The mask, and each label value with its probability map. The maps are made one at a time, as they are read."""
+        """The mask, and each label value with its probability map. Each map is made when it is asked for."""
         volume = as_volume(scan)
         prepared = self.prepare(volume)
         grid = prepared.grids[0]

@@ -1,7 +1,5 @@
 """Masks drawn over their scans: radiological orientation, side markers and true aspect."""
 
-from collections.abc import Mapping
-
 import cv2
 import numpy as np
 
@@ -48,7 +46,7 @@ def three_planes(volume: Volume, labels: LabelMap, window: Window = None, refere
             backdrop = to_grey(planes[0], window or (_SOFT_TISSUE if is_ct else None))
         method = cv2.INTER_AREA if size[0] < backdrop.shape[1] else cv2.INTER_LINEAR
         backdrop = cv2.resize(np.ascontiguousarray(backdrop), size, interpolation=method)
-        panel = outlined(backdrop, _enlarged(mask[where][view], size), labels.names)
+        panel = outlined(backdrop, _enlarged(mask[where][view], size))
         if truth is not None:
             panel[_edges(_enlarged(truth[where][view], size))] = 255
         panels.append(_framed(panel, _MARKERS[axis] if volume.space == "patient" else ""))
@@ -61,22 +59,20 @@ def to_grey(plane: np.ndarray, window: Window) -> np.ndarray:
     return np.repeat(grey[..., None], 3, axis=-1)
 
 
-def outlined(backdrop: np.ndarray, mask: np.ndarray, names: Mapping[int, str]) -> np.ndarray:
+def outlined(backdrop: np.ndarray, mask: np.ndarray) -> np.ndarray:
     picture, edges = backdrop.copy(), _edges(mask)
     for value in np.unique(mask[mask > 0]).tolist():
-        inside, colour = mask == value, np.array(colour_of(names.get(value, f"label_{value}")))
+        inside, colour = mask == value, np.array(colour_of(value))
         picture[inside] = 0.7 * picture[inside] + 0.3 * colour
         picture[inside & edges] = colour
     return picture
 
 
 def _richest(mask: np.ndarray, axis: int) -> int:
-    """The slice with the most structures and, among those, the largest area; judged on a coarse grid."""
+    """The slice that shows most of the most structures, judged on a coarse grid."""
     stack = np.moveaxis(mask, axis, 0)
     stride, step = len(stack) // 48 + 1, max(stack.shape[1:]) // 96 + 1
-    scores = [
-        (np.count_nonzero(np.unique(plane)), np.count_nonzero(plane)) for plane in stack[::stride, ::step, ::step]
-    ]
+    scores = [np.sqrt(np.bincount(plane.ravel())[1:]).sum() for plane in stack[::stride, ::step, ::step]]
     return stride * scores.index(max(scores))
 
 

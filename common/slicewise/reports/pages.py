@@ -30,6 +30,6 @@ def _environment() -> Environment:
     )
     environment.globals["version"] = __version__
     environment.filters["data_url"] = data_url
-    environment.filters["css_colour"] = lambda name: "#{:02x}{:02x}{:02x}".format(*colour_of(name))
+    environment.filters["css_colour"] = lambda value: "#{:02x}{:02x}{:02x}".format(*colour_of(value))
     environment.filters["figure"] = lambda value, digits=3: "n/a" if value is None else f"{value:.{digits}f}"
     return environment

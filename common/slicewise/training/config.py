@@ -77,7 +77,7 @@ class Trainer:
             device=str(self.device),
             overwrite=as_flag("overwrite", self.overwrite),
             held_out=held_out,
-            only_if_better=in_place,
+            to_beat=template if in_place else None,
             choices={"recipe": self.recipe, "plan": self.plan, "settings": kept},
             inferer=self.inferer,
             handlers=self.handlers,

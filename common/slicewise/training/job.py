@@ -61,8 +61,8 @@ class TrainingJob:
     overwrite: bool = False
     # The names of the validation cases, where the caller has split the data.
     held_out: Sequence[str] = ()
-    # Replace a trained model in `output` only if the new one validates at least as well.
-    only_if_better: bool = False
+    # The model in use. The new one is written, even over it, only if it validates at least as well.
+    to_beat: Bundle | None = None
     choices: dict[str, Any] = field(default_factory=dict)
     inferer: Callable[..., Any] = lambda images, network: network(images)
     handlers: Sequence[Any] = ()
@@ -79,7 +79,7 @@ class TrainingJob:
                 self._train(processes, work)
 
     def _check_call(self) -> None:
-        check_destination(self.output, self.overwrite or self.only_if_better)
+        check_destination(self.output, self.overwrite or self.to_beat is not None)
         check_plan_overrides(self.plan_overrides)
         if self.settings.finetune:
             source = Bundle.find(self.settings.finetune).trained().network_definition()
@@ -217,7 +217,7 @@ class TrainingJob:
         )
 
     def _is_improvement(self, plan: Plan, scores: Scores, validator: Validator, device: torch.device) -> bool:
-        if not (self.only_if_better and (current := Bundle(self.output)).is_trained):
+        if (current := self.to_beat) is None:
             return True
         same_cases, current_plan = replace(validator, cases=validator.cases[: scores.cases]), current.plan()
         before = same_cases(current_plan, TorchPredictor(load_network(current), device)).mean(current_plan)

@@ -66,8 +66,7 @@ class Monitor:
         if scores.example:
             # Slices of a scan are turned to the radiological view; a picture is upright already.
             image, *masks = (plane if plan.space == "picture" else plane[::-1, ::-1] for plane in scores.example)
-            names = {number: plan.labels[value] for value, number in plan.class_of.items()}
-            pair = [outlined(to_grey(image, plan.channels[0].window), mask, names) for mask in masks]
+            pair = [outlined(to_grey(image, plan.channels[0].window), mask) for mask in masks]
             self._curves.add_image("validation/drawn_and_predicted", np.hstack(pair), steps, dataformats="HWC")
         self._write_progress()
 

@@ -47,10 +47,11 @@ def check_destination(output: Path, overwrite: bool) -> None:
     if Bundle(output).is_trained:
         if not overwrite:
             raise UsageError(f"{output} already holds a trained model; choose another output_dir, or set overwrite")
-    elif taken := [name for name in _ENTRIES if (output / name).exists()]:
-        # Unless a kill interrupted the moves in `publish`, these are the user's own files.
-        if not (work_folder(output) / "new").exists():
-            raise UsageError(f"{output} already has its own {taken[0]}; choose another output_dir")
+    # Unless a kill interrupted the moves in `publish`, these are the user's own files.
+    elif (taken := [name for name in _ENTRIES if (output / name).exists()]) and not (
+        work_folder(output) / "new"
+    ).exists():
+        raise UsageError(f"{output} already has its own {taken[0]}; choose another output_dir")
 
 
 def publish(model: TrainedModel, output: Path) -> None:

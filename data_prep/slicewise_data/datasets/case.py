@@ -1,7 +1,7 @@
 """What every layout is turned into: cases that know how to read themselves."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -46,13 +46,20 @@ class Dataset:
 
 
 def file_case(
-    name: str, images: Sequence[Path], label: Path, patient: str | None = None, ignore_value: int | None = None
+    name: str,
+    images: Sequence[Path],
+    label: Path,
+    patient: str | None = None,
+    ignore_value: int | None = None,
+    names: Mapping[int, str] | None = None,
 ) -> Case:
-    """A case of one file per channel and one label file."""
+    """A case of one file per channel and one label file. `names` says what that file's values stand for."""
 
     def read(wanted: Collection[str] | None) -> tuple[Volume, LabelMap]:
         image = read_channels(images)
         labels = on_grid_of(formats.read_labels(label), image)
+        if names and not labels.names:
+            labels.names = dict(names)
         if ignore_value is not None and (ignored := labels.voxels == ignore_value).any():
             labels = replace(labels, voxels=np.where(ignored, 0, labels.voxels), ignored=ignored)
         return image, labels

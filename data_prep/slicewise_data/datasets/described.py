@@ -75,7 +75,7 @@ def from_pairs(pairs: Iterable[Mapping[str, Any]], base: Path) -> tuple[list[Cas
         if missing := [path for path in paths if not path.is_file()]:
             problems.append(Problem(name, f"{missing[0]} does not exist"))
         else:
-            cases.append(file_case(name, images, label_file, str(pair.get("patient") or "") or None))
+            cases.append(file_case(name, images, label_file, str(pair.get("patient") or ""), names=pair.get("names")))
     # Where each case has a folder and all images have one name, the folder names the case.
     counts = Counter(case.name for case in cases)
     for index, case in enumerate(cases):

@@ -32,6 +32,7 @@ class Producer:
 
     version: str
     model_id: str
+    was_corrected: bool = False
 
     def series_uid(self, series: Series, kind: str) -> UID:
         """The same for the same model and images, so that a PACS can be asked whether it has the result."""
@@ -68,6 +69,9 @@ class DerivedMask:
         for keyword in (*_MAY_BE_EMPTY, *(keyword for keyword in _COPIED if source.get(keyword))):
             value = source.get(keyword)
             setattr(context, keyword, str(value) if value and keyword.endswith("Name") else value)
+        if "DeidentificationMethod" not in context and "DeidentificationMethodCodeSequence" not in context:
+            # The claim is invalid without its method.
+            context.pop("PatientIdentityRemoved", None)
         return context
 
     def uids(self, kind: str) -> tuple[UID, UID]:

@@ -36,7 +36,7 @@ SEPARATING_TAGS: dict[str, str | None] = {
     "AcquisitionTime": None,
 }
 _VENDOR_B_VALUES = {"GE": (0x0043, 0x1039), "SIEMENS": (0x0019, 0x100C), "PHILIPS": (0x2001, 0x1003)}
-_IMAGE_MODALITIES = {"CT", "MR", "PT"}
+IMAGE_MODALITIES = {"CT", "MR", "PT"}
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def why_not_a_slice(header: Dataset) -> str | None:
         return "it is a scout (localizer)"
     if "MOSAIC" in kinds:
         return "it is a Siemens mosaic, with slices tiled in one image; convert it to NIfTI first"
-    if modality and modality not in _IMAGE_MODALITIES:
+    if modality and modality not in IMAGE_MODALITIES:
         return f"it is {modality}, not a CT, MR or PET image"
     is_placed = "ImagePositionPatient" in header or "PerFrameFunctionalGroupsSequence" in header
     if not re.search(r"\b(CT|MR|PET|Tomography) Image", class_name) and not (is_placed and "Rows" in header):

@@ -19,7 +19,7 @@ _BRIDGED_STEPS, _BRIDGED_MM = 2.2, 5.0
 
 @dataclass(frozen=True)
 class Placement:
-    """Slices keep their pixels. Under gantry tilt each moves by whole pixels, so it is within half of one of its place."""
+    """Under gantry tilt a slice moves by whole pixels: it keeps its values, within half a pixel of its place."""
 
     affine: np.ndarray
     # (slices, rows, columns) of the grid, and (rows, columns) of a source slice.

@@ -68,7 +68,7 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
 
 
 def _roi_contours(mask: DerivedMask, value: int, name: str, references: list[Dataset]) -> Dataset:
-    roi = item(ReferencedROINumber=value, ROIDisplayColor=list(colour_of(name)))
+    roi = item(ReferencedROINumber=value, ROIDisplayColor=list(colour_of(value)))
     contours = []
     for number, present in enumerate(mask.values_by_slice):
         if value in present:

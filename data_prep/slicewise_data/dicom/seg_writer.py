@@ -32,12 +32,12 @@ _LONGEST_VALUE = 2**32 - 2
 
 
 def write_seg(mask: DerivedMask, path: Path) -> None:
-    """Each structure found gets a frame on every slice: OHIF has misplaced segments whose empty frames were left out."""
+    """Each structure found gets a frame on every slice, as OHIF has misplaced segments without empty frames."""
     values = sorted(set().union(*mask.values_by_slice)) or [min(mask.labels.names)]
     byte_count = (len(values) * mask.slices.size + 7) // 8
     if byte_count > _LONGEST_VALUE:
         raise NotApplicableError(f"{len(values)} structures on this many slices exceed DICOM's 4 GiB of pixel data")
-    segments = [_description(number, mask.labels.names[value], mask) for number, value in enumerate(values, start=1)]
+    segments = [_description(number, value, mask) for number, value in enumerate(values, start=1)]
     seg = _one_segment(mask, segments[0])
     seg.SegmentSequence, seg.NumberOfFrames = segments, len(values) * len(mask.slices)
     seg.Rows, seg.Columns = mask.slices.shape[1:]
@@ -73,6 +73,7 @@ def _one_segment(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.se
         omit_empty_frames=False,
         specific_character_set=UTF_8,
     )
+    seg.ContentCreatorName = None
     del seg.SharedFunctionalGroupsSequence[0].SegmentIdentificationSequence
     if "DimensionOrganizationType" in seg:
         del seg.DimensionOrganizationType
@@ -107,18 +108,19 @@ def _stand_ins(mask: DerivedMask) -> list[Dataset]:
     return images
 
 
-def _description(number: int, name: str, mask: DerivedMask) -> hd.seg.SegmentDescription:
+def _description(number: int, value: int, mask: DerivedMask) -> hd.seg.SegmentDescription:
+    name = mask.labels.names[value]
     anatomy = anatomy_of(name)
     description = hd.seg.SegmentDescription(
         segment_number=number,
         segment_label=long_string(name),
         segmented_property_category=_ANATOMICAL_STRUCTURE if anatomy else _TISSUE,
         segmented_property_type=Code(anatomy.organ.code, "SCT", anatomy.organ.meaning) if anatomy else _TISSUE,
-        algorithm_type="AUTOMATIC",
+        algorithm_type="SEMIAUTOMATIC" if mask.producer.was_corrected else "AUTOMATIC",
         algorithm_identification=hd.AlgorithmIdentificationSequence(
             "slicewise", _ARTIFICIAL_INTELLIGENCE, mask.producer.version
         ),
-        display_color=hd.color.CIELabColor.from_rgb(*colour_of(name)),
+        display_color=hd.color.CIELabColor.from_rgb(*colour_of(value)),
     )
     if anatomy and anatomy.side:
         side = hd.sr.CodedConcept(anatomy.side.code, "SCT", anatomy.side.meaning)

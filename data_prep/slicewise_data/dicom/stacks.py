@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -76,7 +77,7 @@ def _same_geometry(one: Frame, other: Frame) -> bool:
 
 def _by_position(frames: Sequence[Frame]) -> list[Sequence[Frame]]:
     edges = [0, *(np.flatnonzero(np.diff(heights(frames)) > _SAME_POSITION_MM) + 1), len(frames)]
-    return [frames[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+    return [frames[start:stop] for start, stop in pairwise(edges)]
 
 
 def _split(stack: Stack, modality: str) -> list[Stack]:

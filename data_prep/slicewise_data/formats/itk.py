@@ -26,7 +26,8 @@ def read_labels(path: Path) -> LabelMap:
     layers = {key: int(fields.get(f"{key}_Layer", key.removeprefix("Segment"))) for key in segments}
     values = {key: int(fields.get(f"{key}_LabelValue", 1)) for key in segments}
     masks = ((fields[f"{key}_Name"], volume.voxels[layers[key]] == values[key]) for key in segments)
-    return merge_structures(masks, volume.shape, volume.affine)
+    # An empty segment is one that was not drawn yet.
+    return merge_structures(((name, mask) for name, mask in masks if mask.any()), volume.shape, volume.affine)
 
 
 def write_labels(labels: LabelMap, path: Path) -> None:

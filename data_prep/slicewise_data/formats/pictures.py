@@ -60,7 +60,7 @@ def write_labels(labels: LabelMap, path: Path) -> None:
         raise InputError(f"a mask of {labels.shape[2]} slices cannot be written as a picture")
     picture = Image.fromarray(np.ascontiguousarray(labels.voxels[..., 0].T))
     if picture.mode == "L" and _IGNORED_INDEX not in labels.names:
-        colours = [colour_of(labels.names.get(value, str(value))) for value in range(1, 256)]
+        colours = [colour_of(value) for value in range(1, 256)]
         picture.putpalette(bytes(np.array([(0, 0, 0), *colours], np.uint8)))
     picture.save(path)
 

@@ -1,0 +1,83 @@
+"""A batch spread over Dask workers that see the same files under the same paths."""
+
+import functools
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from slicewise.batch.ledger import state_folder
+from slicewise.batch.remote import RemoteSeries
+from slicewise.batch.runner import Batch
+from slicewise.batch.segmenting import Segmenting
+from slicewise.batch.task import Work
+from slicewise.inference.model import load
+from slicewise_data.errors import InputError, UsageError
+from slicewise_data.inputs import Input
+
+_SECONDS_TO_CONNECT = 15
+# One study already uses all of a worker's cores, so its threads take turns.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Order:
+    """What a worker needs to set the same task up."""
+
+    output: Path
+    formats: tuple[str, ...]
+    bundles: tuple[Path, ...]
+    runtime: tuple[str, str, bool]
+    identity: str
+
+
+def run_on_cluster(task: Segmenting, units: Sequence[Input | RemoteSeries], address: str) -> None:
+    try:
+        from distributed import Client, KilledWorker, as_completed
+        from distributed.client import FutureCancelledError
+    except ImportError:
+        raise UsageError("--scheduler needs Dask: install slicewise with its extra, [cluster]") from None
+    model = task.model
+    bundles = tuple(bundle.root for bundle in model.bundles)
+    order = _Order(
+        task.output, tuple(task.formats), bundles, (model.device, model.precision, model.flips), task.identity
+    )
+    try:
+        client = Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}") from error
+    with client, Batch(task, len(units)) as batch:
+        # Dask gives a dead worker's studies to another; the ledger keeps those that it had finished from being redone.
+        pending = {client.submit(functools.partial(_run, order, unit), pure=False): unit for unit in units}
+        for future in as_completed(pending, loop=client.loop):
+            unit = pending.pop(future)
+            try:
+                works = future.result()
+            except KilledWorker:
+                item = unit.stand_in if isinstance(unit, RemoteSeries) else unit
+                works = [
+                    task.run_one(replace(item, error=InputError("workers kept dying on it; they may need more memory")))
+                ]
+            except FutureCancelledError as error:
+                raise InputError("the scheduler was lost; run the same command to carry on") from error
+            for work in works:
+                batch.record(work)
+        batch.finish()
+
+
+def _run(order: _Order, unit: Input | RemoteSeries) -> list[Work]:
+    if not state_folder(order.output, Segmenting.name).is_dir():
+        raise UsageError(f"a worker cannot see {order.output}; workers need the same file system")
+    with _ONE_AT_A_TIME:
+        task = _task(order)
+        return unit.run(task) if isinstance(unit, RemoteSeries) else [task.run_one(unit)]
+
+
+@functools.lru_cache(maxsize=1)
+def _task(order: _Order) -> Segmenting:
+    logging.getLogger("distributed.worker").info("slicewise is loading its model")
+    task = Segmenting(order.output, load(order.bundles, *order.runtime), order.formats)
+    if task.identity != order.identity:
+        raise UsageError("a worker has another version of slicewise or of the model")
+    return task

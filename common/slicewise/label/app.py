@@ -1,0 +1,49 @@
+"""The app. MONAI Label builds it from its settings, in the server and again in each training process."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from monailabel.interfaces.app import MONAILabelApp
+from monailabel.tasks.activelearning.random import Random
+
+from slicewise import __version__
+from slicewise.console import one_line_errors
+from slicewise.label.datastores import FolderStore, PacsStore
+from slicewise.label.models import ServedModel
+from slicewise.label.tasks import Inference, MostUncertain, Training
+from slicewise_data.text import is_url
+
+
+class SlicewiseApp(MONAILabelApp):
+    def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
+        self.options = json.loads(conf["slicewise"])
+        served = (ServedModel.of(name, Path(app_dir).parent, self.options["labels"]) for name in self.options["models"])
+        self.models = {model.source.root.name: model for model in served}
+        names = dict.fromkeys(name for model in self.models.values() for _, name in sorted(model.labels.items()))
+        super().__init__(app_dir, studies, conf, "slicewise", "Segment, correct and retrain", __version__, list(names))
+
+    def init_datastore(self) -> FolderStore:
+        if not is_url(self.studies):
+            return FolderStore(Path(self.studies))
+        models = list(self.models.values())
+        modalities = {model.current.plan().modality for model in models if model.current.is_trained} or {"CT", "MR"}
+        return PacsStore(
+            self.studies, Path(self.app_dir).parent / "studies", modalities, self.options["store"], models[0].labels
+        )
+
+    def init_infers(self) -> dict[str, Inference]:
+        return {name: Inference(model) for name, model in self.models.items()}
+
+    def init_trainers(self) -> dict[str, Training]:
+        return {name: Training(model) for name, model in self.models.items()}
+
+    def init_strategies(self) -> dict[str, Any]:
+        return {"uncertainty": MostUncertain(self.models), "random": Random()}
+
+    def train(self, request: dict[str, Any]) -> Any:
+        if self._server_mode:
+            return super().train(request)
+        # In a training process, the last lines printed are what the user is shown.
+        with one_line_errors():
+            return super().train(request)

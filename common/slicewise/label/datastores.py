@@ -1,0 +1,119 @@
+"""Where MONAI Label's scans and labels live: a folder, or a DICOMweb server."""
+
+import functools
+import shutil
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from monailabel.datastore.local import LocalDatastore
+from monailabel.interfaces.datastore import Datastore
+
+from slicewise import __version__
+from slicewise_data import formats
+from slicewise_data.boxes import label_boxes
+from slicewise_data.dicom.derived import DerivedMask, Producer
+from slicewise_data.dicom.headers import SeriesInfo
+from slicewise_data.dicom.pacs import Pacs
+from slicewise_data.dicom.seg_writer import write_seg
+from slicewise_data.dicom.series import Series
+from slicewise_data.errors import InputError
+from slicewise_data.files import atomic_path, content_digest, safe_name
+from slicewise_data.formats.nifti import write_array
+from slicewise_data.inputs import find_inputs
+from slicewise_data.structures import on_grid_of
+
+_SECONDS_BETWEEN_QUERIES = 60
+
+
+def saved_names(datastore: Datastore, image: str) -> dict[int, str]:
+    """The structures drawn in a saved label. 3D Slicer numbers them by their place in its list, not by our values."""
+    listed = datastore.get_label_info(image, "final").get("label_info") or []
+    labels = formats.read_labels(Path(datastore.get_label_uri(image, "final")))
+    if labels.names or not listed:
+        return labels.names
+    present = label_boxes(labels.voxels).keys()
+    names = {int(entry.get("idx", place)): entry["name"] for place, entry in enumerate(listed, start=1)}
+    if not present <= names.keys():
+        # Slicer's idx also counts the segments that it leaves out of the file.
+        names = {place: entry["name"] for place, entry in enumerate(listed, start=1)}
+    return {value: name for value, name in names.items() if value in present}
+
+
+class FolderStore(LocalDatastore):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            str(folder), extensions=["*.nii.gz", "*.nii", "*.seg.nrrd", "*.nrrd", "*.mha"], auto_reload=True
+        )
+
+    def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
+        """A label that does not fit its scan is refused while the user still has it open."""
+        if (
+            not (image := self.get_image_uri(image_id))
+            or safe_name(label_tag := getattr(label_tag, "value", label_tag)) != label_tag
+        ):
+            raise InputError("there is no such image, or the tag is no plain name")
+        on_grid_of(formats.read_labels(Path(label_filename)), formats.read_volume(Path(image)))
+        return super().save_label(image_id, label_filename, label_tag, label_info)
+
+
+class PacsStore(FolderStore):
+    """Series are read by our own reader when first opened; MONAI Label's misplaces tilted ones and downloads tools."""
+
+    def __init__(self, url: str, folder: Path, modalities: set[str], store: bool, labels: dict[int, str]) -> None:
+        self.pacs, self.folder, self.modalities, self.store, self.labels = Pacs(url), folder, modalities, store, labels
+        self._fetching = threading.RLock()
+        self._listing = functools.lru_cache(maxsize=1)(self._query)
+        super().__init__(folder)
+
+    def list_images(self) -> list[str]:
+        return list(self._series())
+
+    def get_unlabeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
+        return sorted(self._series().keys() - set(self.get_labeled_images()))
+
+    def get_image_uri(self, image_id: str) -> str:
+        with self._fetching:
+            if not super().get_image_uri(image_id) and image_id in self._series():
+                volume = self._fetched(image_id).read()
+                with atomic_path(self.folder / ".incoming" / "image.nii.gz") as partial:
+                    write_array(volume.voxels[0], volume.affine, partial)
+                self.add_image(image_id, str(self.folder / ".incoming" / "image.nii.gz"), {})
+            return super().get_image_uri(image_id)
+
+    def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
+        label_id = super().save_label(image_id, label_filename, label_tag, label_info)
+        if self.store and label_tag == "final":
+            with self._fetching:
+                series, saved = self._fetched(image_id), Path(self.get_label_uri(image_id, "final"))
+                labels = on_grid_of(formats.read_labels(saved), series.read())
+                names = saved_names(self, image_id) or self.labels
+                names = {value: f"label_{value}" for value in label_boxes(labels.voxels)} | names
+                # Each corrected version is a series of its own, and the same one is never sent twice.
+                producer = Producer(__version__, content_digest(saved), was_corrected=True)
+                write_seg(
+                    DerivedMask(series, replace(labels, names=names), producer),
+                    seg := self.folder / ".incoming" / "seg.dcm",
+                )
+                self.pacs.store(seg)
+        return label_id
+
+    def _series(self) -> dict[str, SeriesInfo]:
+        return self._listing(time.monotonic() // _SECONDS_BETWEEN_QUERIES)
+
+    def _query(self, period: float) -> dict[str, SeriesInfo]:
+        return {safe_name(info.uid): info for info in self.pacs.series() if info.modality in self.modalities}
+
+    def _fetched(self, image_id: str) -> Series:
+        info, folder = self._series()[image_id], self.folder / ".incoming" / "dicom"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        self.pacs.fetch(info, len(self.pacs.instance_uids(info)), folder)
+        first, *others = find_inputs(folder)
+        if others or first.series is None:
+            raise first.error or InputError(
+                "the series holds several volumes; label them from slicewise convert's output"
+            )
+        return first.series

@@ -1,0 +1,146 @@
+"""The bundles as MONAI sees them, and that every interface gives the same mask."""
+
+import json
+import shutil
+
+import monai.bundle
+import numpy as np
+import pytest
+import torch
+from monai.bundle import ConfigWorkflow
+from support import ARCHITECTURES, BRIEF, dice, python, rows, slicewise, voxels
+
+import slicewise as api
+from slicewise.bundle import Bundle
+
+
+def monai_run(run_id, bundle, config, *options, **keywords):
+    return python(
+        "-m", "monai.bundle", "run", run_id, "--config_file", bundle / f"configs/{config}.json", *options, **keywords
+    )
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "hippocampus_mr"])
+def test_bundle_passes_monais_checks(name):
+    bundle = Bundle.find(name)
+    for config, kind in (("train", "train"), ("inference", "infer")):
+        workflow = ConfigWorkflow(str(bundle.config_file(config)), workflow_type=kind)
+        workflow.initialize()
+        assert workflow.check_properties() == [] and workflow.bundle_root == str(bundle.root)
+    monai.bundle.verify_net_in_out(
+        "network_def", str(bundle.config_file("metadata")), str(bundle.config_file("inference"))
+    )
+
+
+@pytest.mark.parametrize("config", ["train", "inference", "evaluate"])
+def test_templates_differ_only_in_network_and_recipe(config):
+    assert Bundle.templates() == sorted(ARCHITECTURES)
+    first, *others = (
+        Bundle.find(name).config(config) | {"network_def": None, "recipes": None} for name in ARCHITECTURES
+    )
+    assert all(other == first for other in others)
+
+
+def test_monai_trains_from_any_folder_into_a_name_that_looks_like_a_number(dataset, tmp_path):
+    options = ["--dataset_dir", dataset, "--output_dir", "1.20", "--settings#steps", 2, "--plan#window", "bone,lung"]
+    monai_run("training", Bundle.find("s_mlp").root, "train", *options, cwd=tmp_path).succeeded()
+    assert len(Bundle(tmp_path / "1.20").plan().channels) == 2
+
+
+def test_moved_bundle_gives_one_mask_through_every_interface(model, export, dataset, tmp_path):
+    moved = shutil.copytree(model, tmp_path / "else where")
+    source = shutil.copytree(export / "study_30", tmp_path / "in/dicom").parent
+    shutil.copy(dataset / "imagesTs/unseen_20.nii.gz", source)
+    monai_run(
+        "inference", moved, "inference", "--dataset_dir", source, "--output_dir", "monai", cwd=tmp_path
+    ).succeeded()
+    slicewise("segment", model, source, "--output_dir", tmp_path / "cli").succeeded()
+    assert rows(tmp_path / "monai") == rows(tmp_path / "cli") and len(list(tmp_path.glob("monai/*/*.dcm"))) == 2
+    for scan, pattern in (("dicom", "*/mask.nii.gz"), ("unseen_20.nii.gz", "*.nii.gz")):
+        expected = api.load(moved).segment(source / scan).voxels
+        for folder in ("monai", "cli"):
+            assert expected.any() and np.array_equal(voxels(next((tmp_path / folder).glob(pattern))), expected)
+
+
+def test_evaluate_config_scores(model, dataset, tmp_path):
+    monai.bundle.run(
+        config_file=str(model / "configs/evaluate.json"), dataset_dir=str(dataset), output_dir=str(tmp_path)
+    )
+    assert all(float(row["dice"]) > 0.7 for row in rows(tmp_path / "summary.csv"))
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "words"),
+    [
+        ("train", {"minuts": 5}, "did you mean 'minutes'"),
+        ("train", {"train#trainer#max_epoch": 5}, "train#trainer#max_epochs"),
+        ("train", {"settings#learning_rat": 1}, "learning_rate"),
+        ("train", {"plan#spacing": "fine"}, "spacing"),
+        ("train", {"network_def#width": 3}, "widths"),
+        ("train", {"minutes": "five"}, "--minutes"),
+        ("train", {"dataset_dir": "nowhere"}, "does not exist"),
+        ("train", {"run_id": "trainig"}, "did you mean 'training'"),
+        ("inference", {}, "template"),
+        ("evaluate", {}, "template"),
+    ],
+)
+def test_wrong_config_calls_get_one_line_before_any_work(config, overrides, words, dataset, tmp_path, capsys):
+    arguments = {"dataset_dir": str(dataset), "output_dir": str(tmp_path / "out")} | overrides
+    with pytest.raises(SystemExit) as stop:
+        monai.bundle.run(config_file=str(Bundle.find("s_mlp").config_file(config)), **arguments)
+    assert stop.value.code == 2 and words in capsys.readouterr().err.splitlines()[-1] and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("train s_mlp --datset_dir D --output_dir O", "did you mean '--dataset_dir'"),
+        ("train smlp --dataset_dir D --output_dir O", "did you mean 's_mlp'"),
+        ("train s_mlp --dataset_dir nowhere --output_dir O", "does not exist"),
+        ("train s_mlp --dataset_dir D --output_dir O --minutes 0", "above 0"),
+        ("train s_mlp --dataset_dir D --output_dir O --plan window=lungs", "did you mean 'lung'"),
+        ("train s_mlp --dataset_dir D --output_dir O --recipe papers", "did you mean 'paper'"),
+        ("train s_mlp --dataset_dir D --output_dir O --device gpu", "unknown device"),
+        ("segment s_mlp D --output_dir O", "template"),
+        ("segment hippocampus_mr nowhere --output_dir O", "does not exist"),
+        ("segment hippocampus_mr D --output_dir O --formats nifty", "did you mean 'nifti'"),
+        ("label s_mlp --studies D --output_dir O", "--labels"),
+        ("segmnt", "invalid choice"),
+    ],
+)
+def test_wrong_commands_get_one_line_before_any_work(arguments, words, dataset, tmp_path):
+    slicewise(*({"D": dataset, "O": tmp_path / "out"}.get(word, word) for word in arguments.split())).refused(words)
+    assert not list(tmp_path.iterdir())
+
+
+def test_label_names_are_never_run_as_config_code(dataset, tmp_path):
+    data = shutil.copytree(dataset, tmp_path / "data")
+    description = json.loads((data / "dataset.json").read_text())
+    description["labels"] |= {"1": "$import nonesuch", "2": "%nowhere", "3": "@nothing"}
+    (data / "dataset.json").write_text(json.dumps(description))
+    slicewise("train", "s_mlp", "--dataset_dir", data, "--output_dir", tmp_path / "m", *BRIEF).succeeded()
+    workflow = ConfigWorkflow(str(tmp_path / "m/configs/inference.json"), workflow_type="infer")
+    workflow.initialize()
+    assert workflow.check_properties() == []
+
+
+def test_monai_transforms_slice_along_any_plane(model, dataset):
+    from monai.transforms import Compose
+
+    from slicewise.transforms.dictionary import LoadVolumed, ToModelGridd, ToSlicesd
+
+    data = Compose([LoadVolumed("image"), ToModelGridd("image", api.Model(model))])(
+        {"image": dataset / "imagesTs/unseen_20.nii.gz"}
+    )
+    image, slices = data["image"].as_tensor().float(), ToSlicesd("image", "coronal", 1)(data)["image"]
+    assert torch.equal(slices[9], image[:, :, 8:11].movedim(2, 0).flatten(0, 1))
+
+
+def test_shipped_model_is_small_credited_and_accurate(public_data, tmp_path):
+    """It was written in format 1, so this also shows that a stored bundle still opens."""
+    root = Bundle.find("hippocampus_mr").root
+    assert sum(path.stat().st_size for path in root.rglob("*")) < 2e6
+    assert all(words in (root / "LICENSE").read_text() for words in ("CC BY-SA 4.0", "Vanderbilt"))
+    slicewise("segment", "hippocampus_mr", public_data / "hippocampus/imagesTs", "--output_dir", tmp_path).succeeded()
+    pairs = [(voxels(path), voxels(tmp_path / path.name)) for path in (public_data / "hippocampus/labelsTs").iterdir()]
+    assert np.mean([dice(truth == value, mask == value) for truth, mask in pairs for value in (1, 2)]) > 0.87

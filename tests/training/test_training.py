@@ -1,0 +1,215 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from support import ARCHITECTURES, BRIEF, python, save_nifti, slicewise, small_case, voxels
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from slicewise.bundle import Bundle
+from slicewise.training.losses import segmentation_loss
+from slicewise.training.optimizers import learning_rate
+from slicewise.training.settings import Settings
+
+
+@pytest.fixture
+def small(tmp_path):
+    """Two cases of two channels, with gaps in the label values."""
+    for seed in (1, 2):
+        image, labels = small_case(seed)
+        save_nifti(
+            np.stack([image.voxels[0], -image.voxels[0]], -1), image.affine, tmp_path / f"data/images/{seed}.nii"
+        )
+        save_nifti(labels.voxels.astype(np.uint16) * 100, image.affine, tmp_path / f"data/labels/{seed}.nii")
+    return tmp_path / "data"
+
+
+def train(data, output, *options, template="s_mlp"):
+    return slicewise("train", template, "--dataset_dir", data, "--output_dir", output, *BRIEF, *options)
+
+
+def weights(folder):
+    return torch.load(folder / "models/model.pt", weights_only=True)
+
+
+def same_weights(one, other):
+    first, second = weights(one), weights(other)
+    return all(torch.equal(first[key], second[key]) for key in first)
+
+
+def scores(folder):
+    return json.loads((folder / "docs/scores.json").read_text())
+
+
+def test_bundle_is_complete_and_fit_to_share(model, dataset):
+    files = sorted(path.relative_to(model).as_posix() for path in model.rglob("*") if path.is_file())
+    configs = [f"configs/{name}.json" for name in ("evaluate", "inference", "metadata", "plan", "train")]
+    assert files == ["LICENSE", *configs, "docs/README.md", "docs/scores.json", "models/model.pt"]
+    for name in files:
+        assert not any(secret.encode() in (model / name).read_bytes() for secret in (str(dataset.parent), "phantom_0"))
+    assert (
+        f"| 3 | right_kidney | {scores(model)['dice']['right_kidney']:.3f} |" in (model / "docs/README.md").read_text()
+    )
+    curves = EventAccumulator(str(next(model.with_name("model.work").glob("tensorboard/*")))).Reload()
+    assert curves.Scalars("train/loss")[-1].value < curves.Scalars("train/loss")[0].value and curves.Tags()["images"]
+
+
+def test_two_cases_are_enough_and_label_values_are_kept(small, tmp_path):
+    result = train(small, tmp_path / "my model", "--steps", 25, "--batch_size", 8).succeeded()
+    assert f"slicewise segment '{tmp_path}/my model'" in result.out
+    slicewise("segment", tmp_path / "my model", small / "images", "--output_dir", tmp_path / "out").succeeded()
+    assert {0, 100} <= set(np.unique(voxels(tmp_path / "out/1.nii.gz"))) <= {0, 100, 200, 300, 400}
+
+
+def test_nothing_is_overwritten_unasked(small, tmp_path):
+    train(small, tmp_path / "m").succeeded()
+    first = shutil.copytree(tmp_path / "m", tmp_path / "first")
+    train(small, tmp_path / "m", "--seed", 1).refused("already holds a trained model")
+    train(small, tmp_path / "m", "--seed", 1, "--overwrite").succeeded()
+    assert same_weights(first, tmp_path / "m.work/previous") and not same_weights(first, tmp_path / "m")
+    (tmp_path / "project/docs").mkdir(parents=True)
+    train(small, tmp_path / "project", "--overwrite").refused("its own docs")
+    train(small, Bundle.find("s_mlp").root, "--overwrite").refused("read-only")
+
+
+def test_cache_is_reused_until_the_data_or_plan_changes(small, tmp_path):
+    def entries(*options):
+        train(small, tmp_path / "m", "--overwrite", *options).succeeded()
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "m.work/cache").glob("*/image.npy")}
+
+    first = entries()
+    assert first == entries("--seed", 3)
+    assert not first.keys() & entries("--plan", "window=bone").keys()
+    for path in (small / "labels").iterdir():
+        path.write_bytes(path.read_bytes())
+    assert len(last := entries()) == 1 and not first.keys() & last.keys()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *(
+            "dice_weight=2",
+            "boundary_weight=0.1",
+            "accumulation=2",
+            "precision=bfloat16",
+            "precision=float16",
+            "optimizer=sgd",
+        ),
+        *("schedule=cosine", "scale=[0.8,1.2]", "rotation=90", "brightness=0.5", "foreground=0", "weight_decay=0.5"),
+    ],
+)
+def test_each_setting_changes_what_is_learnt(small, tmp_path, setting):
+    train(small, tmp_path / "plain", "--precision", "float32", "--steps", 3).succeeded()
+    train(small, tmp_path / "set", "--precision", "float32", "--steps", 3, f"--{setting}").succeeded()
+    assert not same_weights(tmp_path / "plain", tmp_path / "set")
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "set").values())
+
+
+def test_gradient_checkpointing_changes_no_weight(small, tmp_path):
+    train(small, tmp_path / "plain").succeeded()
+    train(small, tmp_path / "saving", "--checkpointing", "true").succeeded()
+    plain, saving = weights(tmp_path / "plain"), weights(tmp_path / "saving")
+    assert all(torch.equal(plain[key], saving[key]) for key in plain if key.endswith("weight"))
+
+
+@pytest.mark.parametrize("template", ARCHITECTURES)
+def test_paper_recipes_run(template, small, tmp_path):
+    smaller = ["--plan", "slice_size=[32,32]", *(["--network", "backbone=resnet18"] * (template == "cdca_deeplab"))]
+    train(small, tmp_path / "m", "--recipe", "paper", "--fold", "null", *smaller, template=template).succeeded()
+    assert Bundle(tmp_path / "m").plan().neighbours == 0 and Bundle(tmp_path / "m").config("train")["recipe"] == "paper"
+
+
+def test_published_schedules():
+    recipes = {
+        name: Settings(**Bundle.find(name).config("train")["recipes"]["paper"]["settings"]) for name in ARCHITECTURES
+    }
+    assert learning_rate(recipes["acsnet"], 30 / 150) == pytest.approx(1e-3 * (1 - (30 / 150) ** 0.9))
+    assert learning_rate(recipes["cdca_deeplab"], 0.5) == pytest.approx(0.0014 * 0.5**0.9)
+    assert [learning_rate(recipes["swin_unet"], at) for at in (0, 10 / 150, 1)] == pytest.approx(
+        [1e-6, 5e-4, 1e-6], rel=1e-2
+    )
+
+
+def test_undrawn_structure_and_ignored_voxels_are_not_punished():
+    classes, logits = torch.zeros(1, 4, 4, dtype=torch.uint8), torch.zeros(1, 3, 4, 4)
+    logits[:, 2] = 20
+    undrawn, drawn = torch.tensor([[False, False, True]]), torch.zeros(1, 3, dtype=torch.bool)
+    assert segmentation_loss([logits], classes, undrawn, Settings()) < 1e-3
+    assert segmentation_loss([logits], classes, drawn, Settings()) > 10
+    assert segmentation_loss([logits], classes + 255, drawn, Settings()) == 0
+    assert segmentation_loss([logits, logits[..., :2, :2]], classes, drawn, Settings(side_weight=1)) == pytest.approx(
+        40, abs=0.1
+    )
+
+
+def test_killed_run_resumes_to_the_same_weights(small, tmp_path):
+    options = ["--steps", "80", "--epoch_steps", "10"]
+    command = [sys.executable, "-m", "slicewise", "train", "s_mlp", "--dataset_dir", small, *BRIEF, *options]
+    process = subprocess.Popen([*command, "--output_dir", tmp_path / "killed"])
+    while not (tmp_path / "killed.work/checkpoint.pt").exists() and process.poll() is None:
+        time.sleep(0.02)
+    process.kill()
+    assert process.wait() != 0 and not (tmp_path / "killed").exists()
+    assert "Resuming at step" in train(small, tmp_path / "killed", *options).succeeded().out
+    train(small, tmp_path / "calm", *options).succeeded()
+    assert same_weights(tmp_path / "killed", tmp_path / "calm")
+
+
+def test_diverging_loss_stops_with_advice_and_keeps_the_best_weights(small, tmp_path):
+    options = ["--steps", 300, "--epoch_steps", 5, "--optimizer", "sgd", "--warmup", 0.9, "--learning_rate", 300]
+    train(small, tmp_path / "m", *options).refused("diverged", "best weights", "learning_rate", status=1)
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "m").values())
+
+
+def test_early_stopping(small, tmp_path):
+    train(
+        small, tmp_path / "m", "--steps", 200, "--epoch_steps", 5, "--patience", 1, "--learning_rate", 1e-9
+    ).succeeded()
+    assert scores(tmp_path / "m")["steps"] < 100
+
+
+def test_time_limit_ends_a_run(small, tmp_path):
+    import slicewise as api
+
+    api.train("s_mlp", small, tmp_path / "m", minutes=0.2, steps=10**7)
+    assert 0 < scores(tmp_path / "m")["steps"] < 10**5
+
+
+def test_fine_tuning_keeps_what_was_learnt_under_new_labels(model, dataset, tmp_path):
+    options = ["--finetune", model, "--structures", "spleen,left_kidney", "--steps", 2, "--learning_rate", 1e-6]
+    slicewise("train", "s_mlp", "--dataset_dir", dataset, "--output_dir", tmp_path / "m", *options).succeeded()
+    assert Bundle(tmp_path / "m").plan().labels == {2: "spleen", 4: "left_kidney"}
+    assert scores(tmp_path / "m")["mean_dice"] > 0.6
+    train(dataset, tmp_path / "other", "--finetune", model, template="acsnet").refused("SMLP")
+
+
+def test_two_processes_train_one_model(small, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--nproc_per_node=2",
+            "--master_addr=127.0.0.1",
+            f"--master_port={probe.getsockname()[1]}",
+        ]
+    arguments = ["-m", "slicewise", "train", "s_mlp", "--dataset_dir", small, "--output_dir", tmp_path / "two", *BRIEF]
+    result = python(
+        *launcher,
+        *arguments,
+        "--steps",
+        9,
+        "--epoch_steps",
+        3,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        timeout=200,
+    )
+    assert result.succeeded().out.count("Wrote") == 1 and scores(tmp_path / "two")["steps"] == 9
+    train(small, tmp_path / "one", "--steps", 9, "--epoch_steps", 3).succeeded()
+    assert not same_weights(tmp_path / "one", tmp_path / "two")
