@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/slicewise demo
 
 test: .venv/.tools
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 from support import slicewise, unavailable, write_study
 
@@ -15,8 +16,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ["SLICEWISE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def shared_folder(tmp_path_factory):
+    """One folder for all test processes, so that the model is trained and converted once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["SLICEWISE_CACHE"] = str(folder / "cache")
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -37,10 +42,12 @@ def dataset(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def model(dataset, tmp_path_factory):
+def model(dataset, shared_folder):
     """A CT model that finds the phantom's four organs. Tests that change it work on a copy."""
-    folder = tmp_path_factory.mktemp("trained") / "model"
-    slicewise("train", "s_mlp", "--dataset_dir", dataset, "--output_dir", folder, "--steps", 150).succeeded()
+    folder = shared_folder / "model"
+    with FileLock(shared_folder / "model.lock"):
+        if not folder.exists():
+            slicewise("train", "s_mlp", "--dataset_dir", dataset, "--output_dir", folder, "--steps", 150).succeeded()
     return folder
 
 

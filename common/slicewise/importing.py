@@ -122,7 +122,6 @@ def _swin_unet(published: State) -> tuple[State, dict[str, Any], dict[str, Any]]
         "channels": [{"window": (-125, 275)}],
         "slice_size": (224, 224),
         "patch_size": (224, 224),
-        "sided": True,
         # Finer than any scan, so that every slice is kept.
         "spacing": (0.01, 1, 1),
     }

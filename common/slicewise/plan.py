@@ -59,8 +59,6 @@ class Plan(Record):
     neighbours: int = Field(0, ge=0, le=8)
     patch_size: tuple[PatchSide, PatchSide]
     flips: list[Axis] = Field([])
-    # Whether some structures are told apart only by their side, so that a scan's orientation must be known.
-    sided: bool = False
     keep_largest: list[int] = Field([])
     closing: list[int] = Field([])
 

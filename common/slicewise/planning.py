@@ -48,6 +48,7 @@ class Planner:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
     reasons: list[str] = field(default_factory=list)
+    _has_left_and_right: bool = False
 
     def derive(self) -> Plan:
         check_plan_overrides(self.overrides)
@@ -124,7 +125,7 @@ class Planner:
     def _symmetry(self) -> None:
         """An axis may be flipped when no structure keeps to one side of the body, or of another structure."""
         structures = self._structures()
-        lopsided, sided = np.zeros(3, bool), False
+        lopsided = np.zeros(3, bool)
         for found in structures.values():
             lopsided |= _keeps_to_one_side([s.centre for s in found], np.median([s.spread for s in found], axis=0))
         for one, other in itertools.combinations(structures, 2):
@@ -138,7 +139,7 @@ class Planner:
                 lopsided |= apart
                 distance = np.abs(np.median(offsets, axis=0))
                 alike = 0.5 < np.median([a.voxels / b.voxels for a, b in pairs]) < 2
-                sided |= bool(apart[2] and alike and distance[2] > 2 * distance[:2].max())
+                self._has_left_and_right |= bool(apart[2] and alike and distance[2] > 2 * distance[:2].max())
         # In a patient, up and front are never interchangeable, wherever the labels lie.
         candidates = (1, 2) if self.fields["space"] == "picture" else (2,)
         flips = [AXES[axis] for axis in candidates if not lopsided[axis]]
@@ -147,7 +148,7 @@ class Planner:
             if flips
             else "No flips: the labels have sides."
         )
-        self._decide(reason, flips=flips, sided=sided)
+        self._decide(reason, flips=flips)
 
     def _resolution(self) -> None:
         """As coarse as the budget asks, but fine enough for the narrowest structure and the network's stride."""
@@ -212,10 +213,11 @@ class Planner:
             pixel = max(min(plan.spacing[1:]), min(native[1:]))
             ratio = plan.spacing[0] / pixel
             neighbours = 2 if ratio <= 1.5 else 1 if ratio <= 4 else 0
-            compact = size.min() >= 24 and size.max() <= _LARGEST_MULTI_PLANE_SIDE
+            # Where a patch shows only a small part of a slice, time is better spent on one plane.
+            compact = size.min() >= 24 and size.max() <= min(1.5 * self.budget.patch_side, _LARGEST_MULTI_PLANE_SIDE)
             if compact and 0.8 <= ratio <= 1.25 and plan.space == "patient" and not plan.slice_size:
                 # A sagittal slice does not show which side it is from.
-                planes = ["axial", "coronal"] if plan.sided else ["axial", "coronal", "sagittal"]
+                planes = ["axial", "coronal"] if self._has_left_and_right else ["axial", "coronal", "sagittal"]
         self._decide(f"Planes: {', '.join(planes)}.", planes=planes)
         self._decide(f"Neighbouring slices on each side: {neighbours}.", neighbours=neighbours)
         if self._plan().planes != ["axial"]:

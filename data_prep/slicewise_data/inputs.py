@@ -12,7 +12,7 @@ from slicewise_data import formats
 from slicewise_data.dicom.archive import Archive, Rejected
 from slicewise_data.dicom.headers import SeriesInfo
 from slicewise_data.dicom.series import Series
-from slicewise_data.errors import InputError, SlicewiseError, UsageError
+from slicewise_data.errors import InputError, NotApplicableError, SlicewiseError, UsageError
 from slicewise_data.files import digest, safe_name, stamp, walk
 from slicewise_data.volume import Volume
 
@@ -106,10 +106,12 @@ def find_inputs(
 
 def read_one(path: Path) -> Volume:
     inputs = find_inputs(path)
-    usable = [item for item in inputs if not item.error]
-    if len(usable) != 1 and (usable or not inputs):
-        raise InputError(f"{path} holds {len(usable)} volumes; name one, or run slicewise segment for all")
-    return (usable or inputs)[0].read()
+    # A damaged series counts too: it may be the very one that was meant.
+    meant = [item for item in inputs if not isinstance(item.error, NotApplicableError)]
+    if len(meant) > 1 or not inputs:
+        cause = next((f" ({item.error})" for item in meant if item.error), "")
+        raise InputError(f"{path} holds {len(meant)} scans, not one{cause}; name one, or run slicewise segment for all")
+    return (meant or inputs)[0].read()
 
 
 def _series_input(series: Series) -> Input:

@@ -34,13 +34,10 @@ def abdomen(seed: int, shape: tuple[int, int, int] = (72, 72, 36)) -> tuple[Volu
 
     def ellipsoid(centre: Iterable[float], radii: Iterable[float]) -> np.ndarray:
         parts = zip(axes, centre, radii, strict=True)
-        return (
-            sum(
-                ((at - middle - random.normal(0, 3)) / (radius * random.uniform(0.88, 1.1))) ** 2
-                for at, middle, radius in parts
-            )
-            < 1
-        )  # type: ignore[return-value]
+        squares = (
+            ((at - mid - random.normal(0, 3)) / (size * random.uniform(0.88, 1.1))) ** 2 for at, mid, size in parts
+        )
+        return np.less(sum(squares), 1)
 
     image, labels = np.full(shape, AIR_HU, np.float32), np.zeros(shape, np.uint8)
     for radii, hounsfield in (((160, 115, 2000), -90), ((140, 98, 2000), 30)):

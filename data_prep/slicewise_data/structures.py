@@ -24,7 +24,7 @@ def merge_structures(masks: Iterable[tuple[str, np.ndarray]], shape: tuple[int, 
         if len(spellings) > MAX_STRUCTURES:
             raise InputError(f"there are more than {MAX_STRUCTURES} structures")
         if box := box_above(mask):
-            parts.append((np.count_nonzero(mask[box]), name_key(name), box, mask[box].astype(bool)))
+            parts.append((int(np.count_nonzero(mask[box])), name_key(name), box, mask[box].astype(bool)))
     values = {key: value for value, key in enumerate(sorted(spellings), start=1)}
     voxels = np.zeros(shape, np.uint8, order="F")
     for _, key, box, inside in sorted(parts, key=lambda part: part[:2], reverse=True):

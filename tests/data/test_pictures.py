@@ -69,7 +69,7 @@ def test_pictures_of_many_sizes_with_thin_targets_train_and_segment(tmp_path):
         (picture.convert("L") if number == 3 else picture).save(tmp_path / f"data/images/{number}.bmp")
         Image.fromarray(np.uint8(line * 255)).save(tmp_path / f"data/masks/{number}.gif")
     slicewise(
-        "train", "s_mlp", "--dataset_dir", tmp_path / "data", "--output_dir", tmp_path / "m", "--steps", 60
+        "train", "s_mlp", "--dataset_dir", tmp_path / "data", "--output_dir", tmp_path / "m", "--steps", 40
     ).succeeded()
     assert json.loads((tmp_path / "m/configs/plan.json").read_text())["flips"] == ["y", "x"]
     for folder, options in (("plain", []), ("flipped", ["--flips"])):

@@ -34,7 +34,7 @@ ROTATIONS = {
 
 
 def drawn_mask():
-    """(columns, rows, slices), with a hole, an island in it, a single voxel and a frame size that is no multiple of 8."""
+    """(columns, rows, slices): a hole with an island, a single voxel, and frames that do not end on a byte."""
     mask = np.zeros((45, 37, 9), np.uint8)
     mask[4:30, 5:28, 1:6] = 1
     mask[10:20, 10:20, 2:5] = 0

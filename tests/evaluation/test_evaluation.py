@@ -22,7 +22,7 @@ def test_metrics_agree_with_monai_on_anisotropic_voxels(shape, seed):
 
     pair = [torch.from_numpy(mask).squeeze(-1)[None, None] for mask in (guess, truth)]
     options = {"include_background": True, "spacing": spacing[: pair[0].ndim - 2].tolist()}
-    confusion = metrics.get_confusion_matrix(*pair)
+    confusion = metrics.get_confusion_matrix(*(mask.float() for mask in pair))
     theirs = {
         "dice": metrics.compute_dice(*pair),
         "iou": metrics.compute_iou(*pair),

@@ -83,7 +83,7 @@ class Client:
             record = requests.get(f"{self.url}/train/").json()
             return record["status"] not in ("SUBMITTED", "RUNNING") and record
 
-        return wait_until(ended, 400, pause=1), [stats for stats in seen if stats]
+        return wait_until(ended, 150, pause=1), [stats for stats in seen if stats]
 
     def next_sample(self):
         return requests.post(f"{self.url}/activelearning/uncertainty", json={"client_id": "user"}).json()

@@ -31,7 +31,7 @@ def test_large_ct_is_made_coarser_for_a_short_run_and_kept_finer_for_a_long_one(
     pairs = [phantom.abdomen(0, (512, 512, 20))]
     short, long = plan_for(pairs), plan_for(pairs, minutes=None)
     assert 1.8 < short.spacing[1] < 3 and long.spacing[1] < short.spacing[1] / 1.5
-    assert (short.modality, short.body_threshold, short.sided, short.flips) == ("CT", -500, True, [])
+    assert (short.modality, short.body_threshold, short.planes, short.flips) == ("CT", -500, ["axial"], [])
     low, high = short.channels[0].window
     assert low < 30 and 175 < high < 400
 

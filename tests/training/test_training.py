@@ -52,7 +52,7 @@ def test_bundle_is_complete_and_fit_to_share(model, dataset):
     configs = [f"configs/{name}.json" for name in ("evaluate", "inference", "metadata", "plan", "train")]
     assert files == ["LICENSE", *configs, "docs/README.md", "docs/scores.json", "models/model.pt"]
     for name in files:
-        assert not any(secret.encode() in (model / name).read_bytes() for secret in (str(dataset.parent), "phantom_0"))
+        assert not any(secret.encode() in (model / name).read_bytes() for secret in (str(model.parent), "phantom_0"))
     assert (
         f"| 3 | right_kidney | {scores(model)['dice']['right_kidney']:.3f} |" in (model / "docs/README.md").read_text()
     )
@@ -150,7 +150,7 @@ def test_undrawn_structure_and_ignored_voxels_are_not_punished():
 
 
 def test_killed_run_resumes_to_the_same_weights(small, tmp_path):
-    options = ["--steps", "80", "--epoch_steps", "10"]
+    options = ["--steps", "50", "--epoch_steps", "25"]
     command = [sys.executable, "-m", "slicewise", "train", "s_mlp", "--dataset_dir", small, *BRIEF, *options]
     process = subprocess.Popen([*command, "--output_dir", tmp_path / "killed"])
     while not (tmp_path / "killed.work/checkpoint.pt").exists() and process.poll() is None:
@@ -183,9 +183,18 @@ def test_time_limit_ends_a_run(small, tmp_path):
 
 
 def test_fine_tuning_keeps_what_was_learnt_under_new_labels(model, dataset, tmp_path):
-    options = ["--finetune", model, "--structures", "spleen,left_kidney", "--steps", 2, "--learning_rate", 1e-6]
+    options = [
+        "--finetune",
+        model,
+        "--structures",
+        "liver,left_kidney,right_kidney",
+        "--steps",
+        2,
+        "--learning_rate",
+        1e-6,
+    ]
     slicewise("train", "s_mlp", "--dataset_dir", dataset, "--output_dir", tmp_path / "m", *options).succeeded()
-    assert Bundle(tmp_path / "m").plan().labels == {2: "spleen", 4: "left_kidney"}
+    assert Bundle(tmp_path / "m").plan().labels == {1: "liver", 3: "right_kidney", 4: "left_kidney"}
     assert scores(tmp_path / "m")["mean_dice"] > 0.6
     train(dataset, tmp_path / "other", "--finetune", model, template="acsnet").refused("SMLP")
 

@@ -57,7 +57,7 @@ class Segmenting(Task):
         return Producer(__version__, self.model.identity)
 
     def screen(self, item: Input) -> None:
-        segmenter.check_modality(item.info and item.info.modality, self.model.plan)
+        segmenter.check_modality(item.info.modality if item.info else None, self.model.plan)
 
     def file_names(self, item: Input) -> list[str]:
         return [*self._mask_names(item).values(), *self._probability_names(item).values()]

@@ -3,7 +3,7 @@
 import io
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from slicewise.bundle import Bundle
-from slicewise.evaluation.metrics import bootstrap
-from slicewise.evaluation.predictions import ModelPredictions
-from slicewise.evaluation.scoring import evaluate
+from slicewise.evaluation.metrics import bootstrap, dice
 from slicewise.inference.model import Model, load
 from slicewise.inference.segmenter import Member
 from slicewise.networks import build_network
@@ -23,17 +21,19 @@ from slicewise.reports.pages import render
 from slicewise.training.job import TrainingJob
 from slicewise.training.publish import check_destination
 from slicewise.workflow import configured_trainer
-from slicewise_data.datasets import Case, Dataset
 from slicewise_data.datasets.splits import split
 from slicewise_data.errors import InputError, SlicewiseError, describe
 from slicewise_data.files import atomic_path, write_csv, write_text
-from slicewise_data.survey import survey
+from slicewise_data.survey import read_as, survey
+from slicewise_data.volume import LabelMap, Volume
 
 _log = logging.getLogger(__name__)
 BASELINE = "baseline_unet"
 # Networks this close to the best Dice count as equal, and the quickest of them is advised.
 _AS_GOOD = 0.005
-_TIMED_CASES = 3
+# The rest of the time converts the networks and scores them.
+_TRAINING_SHARE = 0.75
+_CLOSING_SECONDS = 10
 _COLUMNS = (
     "network",
     "dice",
@@ -72,21 +72,29 @@ def compare(
     surveyed.raise_problems()
     pictures = next(iter(surveyed.prints.values())).space == "picture"
     _, validation = split(dataset.cases, chosen.split_seed, chosen.fold, chosen.folds, pictures)
-    # What is held back pays for converting each network and scoring it on all validation cases.
-    share = 0.8 * (minutes - (time.monotonic() - began) / 60) / len(jobs)
-    rows = []
+    deadline = began + 60 * minutes
+    share = _TRAINING_SHARE * (deadline - time.monotonic()) / 60 / len(jobs)
+    entrants, rows = [], list[dict[str, Any]]()
     for name, job in jobs.items():
         _log.info("\n%s, for %.1f minutes", name, share)
         try:
             replace(job, minutes=share, began=time.monotonic(), surveyed=surveyed).run()
-            rows.append(
-                {"network": name, "error": "", **_measure(job, replace(dataset, cases=validation, test_cases=[]))}
-            )
+            entrants.append(_Entrant(name, load(job.output, job.device)))
         except SlicewiseError as error:
             _log.warning("%s failed: %s", name, error)
             rows.append({"network": name, "error": describe(error)})
-    if not (trained := [row for row in rows if not row["error"]]):
+    if not entrants:
         raise InputError(f"no network could be trained: {rows[0]['error']}")
+    scored, slowest = 0, 0.0
+    # Case by case, so that all networks have been scored on the same ones when time runs out.
+    while scored < len(validation) and (not scored or time.monotonic() + slowest + _CLOSING_SECONDS < deadline):
+        start, case = time.monotonic(), validation[scored]
+        volume, truth = read_as(case, surveyed.labels)
+        undrawn = surveyed.uncontoured.get(case.name, ()) if chosen.missing == "unknown" else ()
+        for entrant in entrants:
+            entrant.score(volume, truth, surveyed.labels.keys() - undrawn)
+        scored, slowest = scored + 1, max(slowest, time.monotonic() - start)
+    rows += (trained := [entrant.row() for entrant in entrants])
     best = max(row["dice"] for row in trained)
     advised = min((row for row in trained if row["dice"] >= best - _AS_GOOD), key=lambda row: row["seconds_per_volume"])
     advised["advised"] = "yes"
@@ -95,9 +103,7 @@ def compare(
     write_csv(output / "comparison.csv", _COLUMNS, rows)
     with atomic_path(output / "comparison.png") as partial:
         partial.write_bytes(plot := _plot(trained))
-    page = render(
-        "comparison.html", rows=rows, advice=advice, minutes=round(share, 1), cases=len(validation), plot=plot
-    )
+    page = render("comparison.html", rows=rows, advice=advice, minutes=round(share, 1), cases=scored, plot=plot)
     write_text(output / "report.html", page)
     _log.info("\n%-14s %6s %12s %8s %8s", "network", "Dice", "parameters", "GFLOPs", "seconds")
     for row in (row for row in rows if not row["error"]):
@@ -122,36 +128,38 @@ def _job(
     return job
 
 
-def _measure(job: TrainingJob, validation: Dataset) -> dict[str, Any]:
-    model = load(job.output, job.device)
-    evaluation = evaluate(
-        ModelPredictions(model), validation, job.output.with_name(f"{job.output.name}.work") / "evaluation"
-    )
-    dice, low, high = bootstrap([case.dice for case in evaluation.cases if case.dice is not None] or [0.0])
-    tiles, seconds = _cost_per_volume(model, validation.cases[:_TIMED_CASES])
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        network = build_network(model.bundles[0].network_definition()).eval()
-        network(torch.zeros(1, model.plan.in_channels, *model.plan.patch_size))
-    figures = {"dice": dice, "dice_low": low, "dice_high": high, "seconds_per_volume": seconds}
-    figures["gflops_per_volume"] = counter.get_total_flops() * tiles / 1e9
-    parameters = sum(parameter.numel() for parameter in network.parameters())
-    return {key: round(value, 4) for key, value in figures.items()} | {"parameters": parameters}
+class _Entrant:
+    """A trained network, and what it has scored and cost so far."""
 
+    def __init__(self, name: str, model: Model) -> None:
+        self.name, self.model, self.predict = name, model, model.members[0].predict
+        self.dice: list[float] = []
+        self.volumes, self.tiles, self.seconds = 0, 0, 0.0
+        model.members = [Member(model.plan, self._counting)]
 
-def _cost_per_volume(model: Model, cases: Sequence[Case]) -> tuple[float, float]:
-    """The mean number of tiles and of seconds that segmenting a volume in memory takes."""
-    (member,), counts, seconds = model.members, [], 0.0
+    def score(self, volume: Volume, truth: LabelMap, values: Collection[int]) -> None:
+        began = time.perf_counter()
+        mask = self.model.segment(volume).voxels
+        self.volumes, self.seconds = self.volumes + 1, self.seconds + time.perf_counter() - began
+        mask = mask if truth.ignored is None else np.where(truth.ignored, 0, mask)
+        scores = [score for value in values if (score := dice(truth.voxels == value, mask == value)) is not None]
+        self.dice += [float(np.mean(scores))] if scores else []
 
-    def counting(tiles: np.ndarray) -> np.ndarray:
-        counts.append(len(tiles))
-        return member.predict(tiles)
+    def row(self) -> dict[str, Any]:
+        plan = self.model.plan
+        with torch.device("meta"), FlopCounterMode(display=False) as counter:
+            network = build_network(self.model.bundles[0].network_definition()).eval()
+            network(torch.zeros(1, plan.in_channels, *plan.patch_size))
+        figures = dict(zip(("dice", "dice_low", "dice_high"), bootstrap(self.dice or [0.0]), strict=True))
+        figures["gflops_per_volume"] = counter.get_total_flops() * self.tiles / self.volumes / 1e9
+        figures["seconds_per_volume"] = self.seconds / self.volumes
+        parameters = sum(parameter.numel() for parameter in network.parameters())
+        rounded = {key: round(value, 4) for key, value in figures.items()}
+        return {"network": self.name, "error": "", "parameters": parameters, **rounded}
 
-    model.members = [Member(member.plan, counting)]
-    for case in cases:
-        volume, began = case.read(())[0], time.perf_counter()
-        model.segment(volume)
-        seconds += time.perf_counter() - began
-    return sum(counts) / len(cases), seconds / len(cases)
+    def _counting(self, tiles: np.ndarray) -> np.ndarray:
+        self.tiles += len(tiles)
+        return self.predict(tiles)
 
 
 def _plot(rows: Sequence[Mapping[str, Any]]) -> bytes:

@@ -23,6 +23,12 @@ _RESAMPLES = 2000
 _AUC_BINS = 2**16
 
 
+def dice(truth: np.ndarray, guess: np.ndarray) -> float | None:
+    """None where neither mask holds the structure."""
+    total = int(np.count_nonzero(truth) + np.count_nonzero(guess))
+    return 2 * int(np.count_nonzero(truth & guess)) / total if total else None
+
+
 def score_structure(
     truth: np.ndarray,
     guess: np.ndarray,
@@ -34,7 +40,7 @@ def score_structure(
     """`outcome` is found, missed, invented, or absent from both, which has no overlap to score."""
     total = truth.size
     if ignored is not None:
-        truth, guess, total = truth & ~ignored, guess & ~ignored, total - np.count_nonzero(ignored)
+        truth, guess, total = truth & ~ignored, guess & ~ignored, total - int(np.count_nonzero(ignored))
     drawn, predicted, both = map(np.count_nonzero, (truth, guess, truth & guess))
     either = drawn + predicted - both
     scores: dict[str, Any] = dict.fromkeys(METRICS) | {
@@ -47,7 +53,7 @@ def score_structure(
         # Leaving a failure out, or calling its distance undefined, would flatter the mean.
         diagonal = float(np.linalg.norm(np.multiply(truth.shape, spacing)[np.array(truth.shape) > 1]))
         scores |= {
-            "dice": 2 * both / (drawn + predicted),
+            "dice": dice(truth, guess),
             "iou": both / either,
             "hd95_mm": diagonal,
             "surface_dice": 0.0,
@@ -88,7 +94,7 @@ def _area_under_roc(truth: np.ndarray, probability: np.ndarray, ignored: np.ndar
     counts = np.zeros((2, _AUC_BINS))
     axis = int(np.abs(probability.strides).argmax())
     for index in range(truth.shape[axis]):
-        at = (*[slice(None)] * axis, index)
+        at: tuple = (*[slice(None)] * axis, index)
         # The top bits of a float32 order it just as its value does, with steps that are finest near zero.
         bins = (probability[at].astype(np.float32).clip(0, 1).view(np.int32) >> 14) + _AUC_BINS * truth[at]
         counts += np.bincount(

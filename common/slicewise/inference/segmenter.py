@@ -41,10 +41,10 @@ def check_modality(modality: str | None, plan: Plan) -> None:
 
 def check_applicable(volume: Volume, plan: Plan) -> None:
     """Refuse what the model would give a plausible but wrong mask for."""
-    if volume.space != plan.space and (volume.space, plan.space) != ("array", "patient"):
-        raise NotApplicableError(f"the model is for {_SPACES[plan.space]}, not {_SPACES[volume.space]}")
-    if volume.space != plan.space and plan.sided:
+    if (volume.space, plan.space) == ("array", "patient"):
         raise InputError(f"{volume.source} records no orientation, so left cannot be told from right")
+    if volume.space != plan.space:
+        raise NotApplicableError(f"the model is for {_SPACES[plan.space]}, not {_SPACES[volume.space]}")
     check_modality(volume.modality, plan)
     if len(volume.voxels) != plan.image_channels and volume.space != "picture":
         raise InputError(

@@ -49,9 +49,12 @@ def serve(models: list[str], studies: str, output: Path, labels: list[str], port
         MONAI_LABEL_STUDIES=studies if is_url(studies) else str(Path(studies).expanduser().resolve()),
         MONAI_LABEL_APP_CONF=json.dumps({"slicewise": json.dumps(options)}),
         MONAI_LABEL_SESSION_PATH=str(app_folder / "sessions"),
+        MONAI_LABEL_CORS_ORIGINS=json.dumps([f"http://{_HOST}:{port}"]),
         MONAI_LABEL_AUTO_UPDATE_SCORING="false",
         MONAI_LABEL_TRACKING_ENABLED="false",
     )
+    # Without it, MONAI Label never starts a training process and reports nothing.
+    os.environ.setdefault("PYTHONPATH", str(app_folder))
     (app_folder / "logs").mkdir(exist_ok=True)
     logging.basicConfig(filename=app_folder / "logs" / "app.log", level=logging.INFO, force=True)
 
@@ -76,7 +79,6 @@ def _guarded_app() -> Any:
             return JSONResponse({"detail": "This is slicewise's MONAI Label server; connect from 3D Slicer."}, 404)
         return await respond(request)
 
-    # The stock middleware lets any origin in.
     app.user_middleware.clear()
     app.middleware("http")(guard)
     app.add_exception_handler(SlicewiseError, lambda _, error: JSONResponse({"detail": describe(error)}, 400))

@@ -70,8 +70,8 @@ class NonLocal(nn.Module):
         query = self.theta(features)
         key, value = (_halve(projection(features)) for projection in (self.phi, self.g))
         # Fused attention never writes the matrix out, which would take 4.3 GB for one 512 x 512 slice.
-        tokens = (part.flatten(2).transpose(1, 2).contiguous()[:, None] for part in (query, key, value))
-        attended = functional.scaled_dot_product_attention(*tokens, scale=1.0)  # type: ignore[misc]
+        queries, keys, values = (part.flatten(2).transpose(1, 2).contiguous()[:, None] for part in (query, key, value))
+        attended = functional.scaled_dot_product_attention(queries, keys, values, scale=1.0)
         return features + self.out(attended[:, 0].transpose(1, 2).reshape(query.shape))
 
 

@@ -20,7 +20,7 @@ def initialise_from_imagenet(network: SliceNetwork, weights_file: Path | None = 
     from timm.models import get_pretrained_cfg, load_state_dict, load_state_dict_from_hf
 
     if weights_file is None:
-        repository = f"timm/{name if '.' in name else f'{name}.{get_pretrained_cfg(name).tag}'}"
+        repository = getattr(get_pretrained_cfg(name), "hf_hub_id", None) or f"timm/{name}"
         # timm asks the hub even for a cached file, and a hospital network may not answer.
         if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
             weights_file = Path(cached)

@@ -36,12 +36,12 @@ def three_planes(volume: Volume, labels: LabelMap, window: Window = None, refere
         index = _richest(guide[found], axis) + found[axis].start if found else mask.shape[axis] // 2
         where = (*body[:axis], index, *body[axis + 1 :])
         # Rows run to the front or the head and columns to the right or the front: a reader expects the opposite.
-        view = (..., *[slice(None, None, 1 if is_picture else -1)] * 2)
+        view: tuple = (..., *[slice(None, None, 1 if is_picture else -1)] * 2)
         planes = image[(slice(None), *where)][view]
         extent = np.multiply(planes.shape[1:], np.delete(spacing, axis))
         size = [max(1, round(length * _PANEL / extent.max())) for length in extent[::-1]]
         if is_picture and len(planes) == 3:
-            backdrop = np.moveaxis(planes, 0, -1).astype(np.uint8)
+            backdrop: np.ndarray = np.moveaxis(planes, 0, -1).astype(np.uint8)
         else:
             backdrop = to_grey(planes[0], window or (_SOFT_TISSUE if is_ct else None))
         method = cv2.INTER_AREA if size[0] < backdrop.shape[1] else cv2.INTER_LINEAR

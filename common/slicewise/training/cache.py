@@ -1,7 +1,7 @@
 """Prepared scans on disk. They are memory-mapped when read, so a data set may be larger than memory."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +42,7 @@ def classes_of(labels: LabelMap, plan: Plan) -> np.ndarray:
 
 
 def cache_cases(
-    cases: Sequence[Case], plan: Plan, root: Path, uncontoured: dict[str, Collection[int]]
+    cases: Sequence[Case], plan: Plan, root: Path, uncontoured: Mapping[str, Collection[int]]
 ) -> list[CachedCase]:
     """Prepare the cases that `root` lacks. An entry's name covers the files and the plan, so it is never stale."""
     root.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -209,7 +209,7 @@ class TrainingJob:
         one_piece = [
             value
             for value in plan.labels
-            if np.mean([p.structures[value].is_one_piece for p in prints if value in p.structures] or [0]) >= 0.95
+            if np.mean([p.structures[value].is_one_piece for p in prints if value in p.structures] or [False]) >= 0.95
         ]
         helpful = scores.helpful_cleanup(one_piece)
         return plan.model_copy(

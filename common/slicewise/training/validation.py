@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from slicewise.evaluation.metrics import dice
 from slicewise.inference import segmenter
 from slicewise.inference.cleanup import closed, largest_piece
 from slicewise.inference.sliding import Predictor
@@ -90,5 +91,4 @@ def _dice_row(drawn: np.ndarray, predicted: np.ndarray, number: int) -> list[flo
     truth, guess, counted = drawn[box] == number, predicted[box] == number, drawn[box] != IGNORED
     largest = largest_piece(guess)
     variants = [guess, largest, *(mask | (closed(mask) & (predicted[box] == 0)) for mask in (guess, largest))]
-    size = np.count_nonzero(truth)
-    return [2 * np.count_nonzero(truth & mask) / max(size + np.count_nonzero(mask & counted), 1) for mask in variants]
+    return [dice(truth, mask & counted) or 0.0 for mask in variants]

@@ -1,6 +1,7 @@
 """Cutting a prepared (z, y, x, channels) volume into slices along any plane, with neighbours as channels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,9 +32,7 @@ def cut_tiles(stack: np.ndarray, slices: range, corner: Sequence[int], plan: Pla
     )
 
 
-def tile_overlap(
-    corner: Sequence[int], size: Sequence[int], shape: Sequence[int]
-) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+def tile_overlap(corner: Sequence[int], size: Sequence[int], shape: Sequence[int]) -> tuple[Any, Any]:
     """Where a tile meets a slice: as a box in the slice, and as a box in the tile."""
     inside = tuple(
         slice(max(start, 0), min(start + length, limit))

@@ -77,7 +77,7 @@ class DerivedMask:
     def uids(self, kind: str) -> tuple[UID, UID]:
         """The series and instance UIDs. A different mask is always a different instance."""
         series_uid = self.producer.series_uid(self.series, kind)
-        return series_uid, generate_uid(entropy_srcs=[series_uid, str(zlib.crc32(self.slices))])
+        return series_uid, generate_uid(entropy_srcs=[series_uid, str(zlib.crc32(self.slices.data))])
 
     def reference(self, number: int) -> Dataset:
         """An item that refers to one source slice."""
@@ -90,7 +90,8 @@ class DerivedMask:
 
 def item(**attributes: Any) -> Dataset:
     dataset = Dataset()
-    dataset.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
     return dataset
 
 

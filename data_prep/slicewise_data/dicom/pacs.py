@@ -12,6 +12,7 @@ import pydicom
 import requests
 import tenacity
 from dicomweb_client import DICOMwebClient, session_utils
+from requests.auth import HTTPBasicAuth
 
 from slicewise_data.dicom.headers import SeriesInfo, series_info
 from slicewise_data.errors import InputError, UsageError
@@ -43,7 +44,7 @@ class Pacs:
         if token := os.environ.get("SLICEWISE_DICOMWEB_TOKEN", "").strip():
             session.headers["Authorization"] = f"Bearer {token}"
         elif user := os.environ.get("SLICEWISE_DICOMWEB_USER"):
-            session.auth = (user.encode(), os.environ.get("SLICEWISE_DICOMWEB_PASSWORD", "").encode())
+            session.auth = HTTPBasicAuth(user.encode(), os.environ.get("SLICEWISE_DICOMWEB_PASSWORD", "").encode())
         try:
             timeout = (_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER)
             self._client = DICOMwebClient(url.rstrip("/"), session, permissive_uid=True, timeout=timeout)
@@ -56,7 +57,7 @@ class Pacs:
         if dates and not re.fullmatch(r"\d{8}(-(\d{8})?)?|-\d{8}", dates):
             raise UsageError(f"--study_date is YYYYMMDD or YYYYMMDD-YYYYMMDD, not '{dates}'")
         found = []
-        for study in study_uids or [None]:
+        for study in study_uids or [""]:
             filters = {key: value for key, value in (("StudyInstanceUID", study), ("StudyDate", dates)) if value}
             query = {"search_filters": filters, "fields": _SERIES_FIELDS}
             found += [
@@ -71,7 +72,7 @@ class Pacs:
         )
 
     def fetch(self, series: SeriesInfo, count: int, folder: Path) -> None:
-        """Download a series of `count` instances, as they are stored. Fewer would make a shorter volume, so they fail."""
+        """Download a series as it is stored. Fewer than `count` instances would make a shorter volume, and fail."""
 
         def download() -> None:
             any_syntax = (("application/dicom", "*"),)

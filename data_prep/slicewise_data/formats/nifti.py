@@ -30,7 +30,7 @@ def read_volume(path: Path) -> Volume:
         file.seek(stored.offset)
         for start in range(0, len(buffer), _CHUNK_BYTES):
             chunk = buffer[start : start + _CHUNK_BYTES]
-            if file.readinto(memoryview(chunk)) != len(chunk):
+            if file.readinto(chunk.data) != len(chunk):
                 raise InputError(f"{path.name} is cut short")
         file.read(1)  # Reaching the end makes gzip verify its checksum.
     voxels = buffer.view(stored.dtype).reshape(stored.shape, order="F")
