@@ -122,7 +122,7 @@ def test_whole_loop_from_nothing(studies, tmp_path):
         client.save("scan_0", phantom.abdomen(0)[1]).raise_for_status()
         client.save("scan_1", phantom.abdomen(1)[1], order=(4, 3, 1, 2)).raise_for_status()
         record, progress = client.train("s_mlp", max_epochs=1)
-        assert record["status"] == "DONE", record["details"]
+        assert record["status"] == "DONE", "\n".join(record["details"])
         assert (
             any(0 < stats["epoch"] < stats["total_epochs"] for stats in progress) and progress[-1]["best_metric"] > 0.5
         )

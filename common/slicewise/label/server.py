@@ -1,5 +1,6 @@
 """`slicewise label`: the real MONAI Label server with our app, for this machine only."""
 
+import contextlib
 import importlib.util
 import json
 import logging
@@ -49,7 +50,6 @@ def serve(models: list[str], studies: str, output: Path, labels: list[str], port
         MONAI_LABEL_STUDIES=studies if is_url(studies) else str(Path(studies).expanduser().resolve()),
         MONAI_LABEL_APP_CONF=json.dumps({"slicewise": json.dumps(options)}),
         MONAI_LABEL_SESSION_PATH=str(app_folder / "sessions"),
-        MONAI_LABEL_CORS_ORIGINS=json.dumps([f"http://{_HOST}:{port}"]),
         MONAI_LABEL_AUTO_UPDATE_SCORING="false",
         MONAI_LABEL_TRACKING_ENABLED="false",
     )
@@ -67,7 +67,10 @@ def serve(models: list[str], studies: str, output: Path, labels: list[str], port
 def _guarded_app() -> Any:
     from fastapi import Request
     from fastapi.responses import JSONResponse
-    from monailabel.app import app
+
+    # It announces that it allows any origin, which is undone below.
+    with contextlib.redirect_stdout(None):
+        from monailabel.app import app
 
     async def guard(request: Request, respond: Callable) -> Any:
         # A web page in the user's browser can reach loopback too. It shows by its Origin, or by a foreign Host.
