@@ -1,5 +1,6 @@
 """What a command shows: plain progress lines, and errors without a traceback."""
 
+import io
 import logging
 import sys
 import time
@@ -14,6 +15,9 @@ _INTERRUPTED = 130
 def show_messages() -> None:
     logger = logging.getLogger("slicewise")
     if not logger.handlers:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A name that the console cannot show must not cost the whole line.
+            sys.stdout.reconfigure(errors="backslashreplace")
         logger.addHandler(logging.StreamHandler(sys.stdout))
         logger.setLevel(logging.INFO)
         logger.propagate = False

@@ -14,6 +14,7 @@ from slicewise_data.errors import unknown_name
 from slicewise_data.fingerprint import Fingerprint, StructurePrint, body_threshold
 from slicewise_data.orientation import THICK_SLICE_RATIO
 from slicewise_data.survey import Survey
+from slicewise_data.text import name_key
 
 # The narrowest structure should be this many pixels wide, where the scan's own resolution allows.
 _PIXELS_PER_WIDTH = 3.0
@@ -243,7 +244,7 @@ def check_plan_overrides(overrides: Mapping[str, Any]) -> None:
 
 def _modality(name: str, unstated: str) -> str:
     """Data sets name channels freely: `CT`, `MRI`, `T2`, `FLAIR`, `PET`."""
-    name = str(name).strip().upper()
+    name = name_key(str(name)).upper()
     if name in ("PET", "PT", "SUV"):
         return "PT"
     return "CT" if name in ("CT", "CTA", "CBCT") else "US" if name == "US" else "MR" if name[:2] == "MR" else unstated

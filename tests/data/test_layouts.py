@@ -62,7 +62,7 @@ def table(root):
         *(f"{pair['label']}; {pair['image']}" for pair in pairs(root, "ä/{}.nii", "b/{}.nii")),
         ";",
     ]
-    (root / "pairs.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    (root / "pairs.csv").write_text("\r\n".join(lines).replace("ä/", "a\u0308\\"), encoding="utf-8-sig")
 
 
 def datalist(root):

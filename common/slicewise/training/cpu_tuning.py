@@ -1,4 +1,4 @@
-"""Two changes that leave the arithmetic as it is and make a training step on the CPU much quicker."""
+"""Two changes that make a training step on the CPU quicker and leave its result as it is."""
 
 import ctypes
 import platform

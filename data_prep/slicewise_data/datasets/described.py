@@ -1,6 +1,7 @@
 """Layouts described by a file: Decathlon's and nnU-Net's `dataset.json`, MONAI datalists and CSV tables."""
 
 import csv
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -68,7 +69,7 @@ def from_pairs(pairs: Iterable[Mapping[str, Any]], base: Path) -> tuple[list[Cas
             problems.append(Problem(str(image or label or f"entry {number}"), "it needs both an image and a label"))
             continue
         listed = [*(image if isinstance(image, list | tuple) else [image]), label]
-        *images, label_file = paths = [base / str(path).replace("\\", "/") for path in listed]
+        *images, label_file = paths = [_listed_file(base, str(path)) for path in listed]
         name = formats.stem_of(images[0])
         if is_hidden(images[0].name):
             continue
@@ -85,6 +86,13 @@ def from_pairs(pairs: Iterable[Mapping[str, Any]], base: Path) -> tuple[list[Cas
     repeated = Counter(case.name for case in cases)
     problems += [Problem(name, "it is listed more than once") for name, count in repeated.items() if count > 1]
     return cases, problems
+
+
+def _listed_file(base: Path, listed: str) -> Path:
+    """A list may come from Windows, with backslashes, or from macOS, which spells accents as two characters."""
+    text = listed.replace("\\", "/")
+    spellings = [base / text, *(base / unicodedata.normalize(form, text) for form in ("NFC", "NFD"))]
+    return next((path for path in spellings if path.is_file()), spellings[0])
 
 
 def _from_description(content: dict[str, Any], root: Path) -> Dataset:

@@ -87,7 +87,7 @@ def _array_case(name: str, paths: Sequence[Path]) -> Case:
         try:
             image = read_stack(paths, "image")
             return image, on_grid_of(formats.as_labels(read_stack(paths, "label")), image)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # numpy, zipfile and h5py each have their own for a damaged file.
             raise InputError(describe(error)) from error
 
     return Case(name, tuple(paths), read, patient_in(name))
