@@ -131,9 +131,7 @@ class _Slab:
             for ((row, down), (column, across)), scores in zip(tiles, outputs, strict=True):
                 inside, placed = tile_overlap((row - row_offset, column), self.plan.patch_size, target.shape[2:])
                 scores *= np.outer(down, across)
-                target[(slice(begin - slice_offset, slices.stop - slice_offset), ..., *inside)] += scores[
-                    (..., *placed)
-                ]
+                target[begin - slice_offset : slices.stop - slice_offset][(..., *inside)] += scores[(..., *placed)]
 
 
 def _body_box(image: np.ndarray, slices: slice, empty: np.ndarray | None) -> Box | None:
