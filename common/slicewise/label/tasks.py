@@ -4,7 +4,7 @@ import contextlib
 import random
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -120,18 +120,21 @@ class MostUncertain(Strategy):
         super().__init__("The unlabelled scan that the model is least sure of")
         self.models = models
         self._scores: dict[tuple[str, str], float] = {}
-        self._offers = Counter[str]()
+        self._offers: dict[str, Counter[str]] = defaultdict(Counter)
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any] | None:
         images = sorted(datastore.get_unlabeled_images())
         if not images:
             return None
-        fewest = min(self._offers[image] for image in images)
-        images = [image for image in images if self._offers[image] == fewest]
         served = self.models.get(request.get("model", "")) or next(iter(self.models.values()))
-        scores = self._score(served.model(), images, datastore) if served.current.is_trained else {}
+        model = served.model() if served.current.is_trained else None
+        # A newly trained model ranks all scans afresh.
+        offers = self._offers[model.identity if model else ""]
+        fewest = min(offers[image] for image in images)
+        images = [image for image in images if offers[image] == fewest]
+        scores = self._score(model, images, datastore) if model else {}
         chosen = max(scores, key=scores.__getitem__) if scores else random.choice(images)
-        self._offers[chosen] += 1
+        offers[chosen] += 1
         return {"id": chosen, "uncertainty": scores.get(chosen)}
 
     def _score(self, model: Model, images: list[str], datastore: Datastore) -> dict[str, float]:
