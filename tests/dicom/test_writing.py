@@ -30,6 +30,8 @@ ROTATIONS = {
     "oblique": (20, -15, 30),
     "sagittal": (-90, 0, 90),
     "tilted": (15, 0, 0),
+    # Each slice lies half a pixel beside the one before.
+    "tilted back": (-np.degrees(np.arcsin(0.55 / 2.5)), 0, 0),
 }
 
 
@@ -52,7 +54,7 @@ class Written:
         lps = np.eye(4)
         lps[:3, :3] = Rotation.from_euler("xyz", ROTATIONS[pose], degrees=True).as_matrix() * (0.8, 1.1, 2.5)
         lps[:3, 3] = (-20.3, 11.7, 104.2)
-        if pose == "tilted":
+        if "tilted" in pose:
             lps[:3, 2] = (0, 0, 2.5)
         self.affine = LPS_TO_RAS @ lps
         phantom.write_series(Volume(self.mask.astype(np.int16), self.affine), folder / "ct", 0)
@@ -84,24 +86,28 @@ def test_dcmqi_reads_the_seg_exactly(written, tmp_path):
     for number, value in enumerate(NAMES, start=1):
         image = nib.load(tmp_path / f"{number}.nii.gz")
         assert np.count_nonzero(image.dataobj) == (written.mask == value).sum()
-        if written.pose == "tilted":
-            # dcmqi stacks frames without their sideways shift. The next test checks where each frame lies.
-            assert np.array_equal(np.asarray(image.dataobj) > 0, written.mask == value)
-        else:
-            assert values_at(image, written.points(value)).all()
+        assert values_at(image, written.points(value)).all()
 
 
-def test_seg_frames_lie_on_the_source_slices_and_refer_to_them(written):
+def test_seg_frames_lie_on_the_source_pixels_and_refer_to_them(written):
     sources = [pydicom.dcmread(path) for path in sorted((written.folder / "ct").iterdir())]
-    seg = hd.seg.segread(written.folder / "seg.dcm")
-    read = seg.get_pixels_by_source_instance([source.SOPInstanceUID for source in sources])
-    assert np.array_equal(read @ list(NAMES), written.mask.T)
-    positions = {source.SOPInstanceUID: source.ImagePositionPatient for source in sources}
-    for groups in seg.PerFrameFunctionalGroupsSequence:
-        source = groups.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID
-        assert list(groups.PlanePositionSequence[0].ImagePositionPatient) == pytest.approx(list(positions[source]))
+    seg, uids = hd.seg.segread(written.folder / "seg.dcm"), [source.SOPInstanceUID for source in sources]
+    read = np.zeros_like(written.mask)
+    for number, groups in enumerate(seg.PerFrameFunctionalGroupsSequence, start=1):
+        index = uids.index(groups.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID)
+        to_patient = hd.spatial.PixelToReferenceTransformer.for_image(seg, frame_number=number)
+        to_source = hd.spatial.ReferenceToPixelTransformer.for_image(sources[index], round_output=False)
+        found = to_source(to_patient(np.argwhere(seg.pixel_array[number - 1].T)))
+        assert np.allclose(found, found.round() * (1, 1, 0), atol=1e-3)
+        segment = groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber
+        read[(*found.round().astype(int).T[:2], index)] = list(NAMES)[segment - 1]
+    assert np.array_equal(read, written.mask)
+    if "tilted" not in written.pose:
+        assert np.array_equal(seg.get_pixels_by_source_instance(uids) @ list(NAMES), written.mask.T)
 
 
+# Half a pixel beside the grid, a contour runs through pixel centres, which may count for either side.
+@pytest.mark.parametrize("written", [pose for pose in ROTATIONS if pose != "tilted back"], indirect=True)
 def test_plastimatch_reads_the_rtstruct(written, tmp_path):
     write_array(written.volume.voxels[0], written.volume.affine, tmp_path / "grid.nii.gz")
     options = [

@@ -51,7 +51,8 @@ class Placement:
             causes.append(cause)
         corners = np.zeros((len(frames), 2), int)
         if np.abs(sideways).max() > _ROUNDING_MM + 1e-4 * span:
-            corners = np.round(sideways / first.pixel_spacing).astype(int)
+            # Halves round down: dcmqi refuses a SEG frame that starts half a pixel before the first.
+            corners = np.floor(sideways / first.pixel_spacing + 0.499).astype(int)
             tilt = np.degrees(np.arctan2(np.linalg.norm(sideways[-1]), span))
             causes.append(f"gantry tilt of {tilt:.1f} degrees" if tilt >= 0.05 else "slices shifted sideways")
 
@@ -87,6 +88,12 @@ class Placement:
         if not self.note:
             return np.ascontiguousarray(labels.T)
         return np.stack([labels.T[(round(level), *self.window(number))] for number, level in enumerate(self.levels)])
+
+    def stacked_straight(self, slices: np.ndarray) -> np.ndarray:
+        """Source slices of labels, each padded to the grid's rows and columns so that none is shifted sideways."""
+        if not self.corners.any():
+            return slices
+        return np.stack([self._placed(slices, number, 0) for number in range(len(slices))])
 
     def _placed(self, slices: np.ndarray, number: int, outside: float) -> np.ndarray:
         plane = np.full(self.shape[1:], outside, slices.dtype)

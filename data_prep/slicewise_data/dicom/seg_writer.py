@@ -20,6 +20,7 @@ from pydicom.valuerep import format_number_as_ds
 
 from slicewise_data.anatomy import anatomy_of, colour_of
 from slicewise_data.dicom.derived import UTF_8, DerivedMask, item, long_string
+from slicewise_data.dicom.placement import pixel_to_patient
 from slicewise_data.dicom.stacks import heights
 from slicewise_data.errors import NotApplicableError
 from slicewise_data.files import atomic_path
@@ -32,15 +33,19 @@ _LONGEST_VALUE = 2**32 - 2
 
 
 def write_seg(mask: DerivedMask, path: Path) -> None:
-    """Each structure found gets a frame on every slice, as OHIF has misplaced segments without empty frames."""
+    """Each structure found gets a frame on every slice, as OHIF has misplaced segments without empty frames.
+
+    dcmqi ignores a frame's sideways shift. So under gantry tilt, frames are padded until they have none.
+    """
+    planes = mask.series.placement.stacked_straight(mask.slices)
     values = sorted(set().union(*mask.values_by_slice)) or [min(mask.labels.names)]
-    byte_count = (len(values) * mask.slices.size + 7) // 8
+    byte_count = (len(values) * planes.size + 7) // 8
     if byte_count > _LONGEST_VALUE:
         raise NotApplicableError(f"{len(values)} structures on this many slices exceed DICOM's 4 GiB of pixel data")
     segments = [_description(number, value, mask) for number, value in enumerate(values, start=1)]
     seg = _one_segment(mask, segments[0])
     seg.SegmentSequence, seg.NumberOfFrames = segments, len(values) * len(mask.slices)
-    seg.Rows, seg.Columns = mask.slices.shape[1:]
+    seg.Rows, seg.Columns = planes.shape[1:]
     frames = _encoded_frames(seg, mask, len(values))
     del seg.PerFrameFunctionalGroupsSequence, seg.PixelData
     with atomic_path(path) as partial, partial.open("wb") as file:
@@ -48,7 +53,7 @@ def write_seg(mask: DerivedMask, path: Path) -> None:
         # These two elements have the highest tags, so they follow all others.
         file.write(_long_header("PerFrameFunctionalGroupsSequence", b"SQ", len(frames)) + frames)
         file.write(_long_header("PixelData", b"OB", byte_count + byte_count % 2))
-        _write_bits(file, mask, values)
+        _write_bits(file, planes, mask.values_by_slice, values)
         file.write(bytes(byte_count % 2))
 
 
@@ -75,6 +80,9 @@ def _one_segment(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.se
     )
     seg.ContentCreatorName = None
     del seg.SharedFunctionalGroupsSequence[0].SegmentIdentificationSequence
+    # Without this, dcmqi takes the slices' thickness for their step.
+    step = np.linalg.norm(mask.series.placement.affine[:3, 2])
+    seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = format_number_as_ds(step)
     if "DimensionOrganizationType" in seg:
         del seg.DimensionOrganizationType
     images = {frame.sop_uid: mask.reference(number) for number, frame in enumerate(mask.series.frames)}
@@ -101,10 +109,11 @@ def _stand_ins(mask: DerivedMask) -> list[Dataset]:
     shared.ImageOrientationPatient = [format_number_as_ds(value) for value in frames[0].orientation]
     shared.PixelSpacing = [format_number_as_ds(value) for value in frames[0].pixel_spacing]
     shared.SliceThickness = format_number_as_ds(thickness)
-    for number, frame in enumerate(frames):
+    for number, (frame, (row, column)) in enumerate(zip(frames, mask.series.placement.corners, strict=True)):
+        position = pixel_to_patient(frame)[:3] @ (-column, -row, 0, 1)
         images.append(image := Dataset({element.tag: element for element in shared}))
         image.SOPInstanceUID = f"2.25.{number}"
-        image.ImagePositionPatient = [format_number_as_ds(value) for value in frame.position]
+        image.ImagePositionPatient = [format_number_as_ds(value) for value in position]
     return images
 
 
@@ -135,6 +144,8 @@ def _encoded_frames(seg: Dataset, mask: DerivedMask, segments: int) -> bytes:
         source = groups.DerivationImageSequence[0].SourceImageSequence[0]
         number = int(source.ReferencedSOPInstanceUID.rpartition(".")[2])
         source.update(mask.reference(number))
+        if mask.series.placement.corners.any():
+            source.SpatialLocationsPreserved = "NO"
         by_slice[number] = [
             _encoded(**{key: groups[key].value}) for key in ("DerivationImageSequence", "PlanePositionSequence")
         ]
@@ -148,13 +159,15 @@ def _encoded_frames(seg: Dataset, mask: DerivedMask, segments: int) -> bytes:
     return b"".join(items)
 
 
-def _write_bits(file: io.BufferedWriter, mask: DerivedMask, values: list[int]) -> None:
+def _write_bits(file: io.BufferedWriter, planes: np.ndarray, held: list[set[int]], values: list[int]) -> None:
     """Frames follow each other bit by bit, without padding, when their size is no multiple of 8."""
-    size, left_over = mask.slices[0].size, np.zeros(0, bool)
+    size, left_over = planes[0].size, np.zeros(0, bool)
     for value in values:
-        for plane, present in zip(mask.slices, mask.values_by_slice, strict=True):
-            if value not in present and size % 8 == 0:
-                file.write(bytes(size // 8))
+        for plane, present in zip(planes, held, strict=True):
+            if size % 8 == 0:
+                file.write(
+                    np.packbits(plane == value, bitorder="little").data if value in present else bytes(size // 8)
+                )
                 continue
             bits = np.concatenate([left_over, plane.ravel() == value])
             bits, left_over = np.split(bits, [len(bits) - len(bits) % 8])
