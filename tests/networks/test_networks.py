@@ -9,10 +9,10 @@ from slicewise.networks import SMLP, ACSNet, CDCADeepLab, SwinUnet
 from slicewise.networks.acsnet import _adaptive_average
 from slicewise.networks.cdca_deeplab import cumulative_share
 from slicewise.networks.imagenet import initialise_from_imagenet
-from slicewise.networks.s_mlp import TOKEN_MLPS, shift
+from slicewise.networks.s_mlp import TOKEN_MLPS, TripletAttention, shift
 from slicewise.networks.swin_block import SwinBlock
 from slicewise.networks.swin_unet import PatchExpanding, PatchMerging, interleave
-from slicewise.training.cpu_tuning import use_small_map_convs
+from slicewise.training.small_maps import use_small_map_convs
 from slicewise_data.errors import InputError
 
 SMALL = {"backbone": "resnet18"}
@@ -100,6 +100,19 @@ def test_shift_moves_five_groups():
     assert shift(spike, 3)[0, :, 0].argmax(dim=1).tolist() == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
 
 
+def test_triplet_attention_and_its_gradient_follow_the_definition():
+    attention = TripletAttention().double()
+    # Rounding makes several values tie for a maximum.
+    features = torch.randn(2, 6, 5, 7, dtype=torch.double).round(decimals=1).requires_grad_()
+    gated = [
+        features * gate(torch.stack([features.amax(axis), features.mean(axis)], dim=1))[:, 0].unsqueeze(axis)
+        for axis, gate in enumerate(attention.gates, start=1)
+    ]
+    expected, found = sum(gated) / 3, attention(features)
+    assert torch.allclose(found, expected)
+    assert torch.allclose(*(torch.autograd.grad(output.square().sum(), features)[0] for output in (found, expected)))
+
+
 @pytest.mark.parametrize("bins", [1, 3, 5])
 def test_adaptive_average_equals_torchs(bins):
     features = torch.randn(2, 3, 2, 7)
@@ -109,7 +122,7 @@ def test_adaptive_average_equals_torchs(bins):
 def test_small_map_convolutions_change_no_result():
     plain = CDCADeepLab(1, 2, **SMALL).eval()
     use_small_map_convs(tuned := copy.deepcopy(plain))
-    images = torch.randn(1, 1, 48, 80)
+    images = torch.randn(2, 1, 48, 80)
     assert torch.allclose(plain(images), tuned(images), atol=1e-5)
 
 

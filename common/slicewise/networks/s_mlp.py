@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from torch.nn import functional
 from slicewise.networks.base import SliceNetwork, resize
 
 _HEIGHT, _WIDTH = 2, 3
+# Channels, height and width, in (N, H, W, C).
+_POOLED_AXES = (3, 1, 2)
 # The article's ablation: the axis along which each of the two token layers shifts its input.
 _SHIFTS = {
     "full": (_WIDTH, _HEIGHT),
@@ -97,12 +100,41 @@ class TripletAttention(nn.Module):
         self.gates = nn.ModuleList(nn.Sequential(*_conv_bn(2, 1, 7), nn.Sigmoid()) for _ in range(3))
 
     def forward(self, features: Tensor) -> Tensor:
-        # Averaging the three small gates first leaves one full-size product instead of three.
-        over_channels, over_height, over_width = (
-            gate(torch.stack([features.amax(axis), features.mean(axis)], dim=1))[:, 0].unsqueeze(axis) / 3
-            for axis, gate in enumerate(self.gates, start=1)
+        # Written for (N, H, W, C), so that no gradient comes back in another memory layout than the features'.
+        pixels = features.permute(0, 2, 3, 1)
+        by_channel, by_row, by_column = _Pools.apply(pixels) if self.training else _pools(pixels)
+        over_channels = self.gates[0](by_channel).permute(0, 2, 3, 1)
+        over_height, over_width = (
+            gate(pooled.transpose(2, 3))[:, 0].transpose(1, 2).contiguous()
+            for gate, pooled in zip(self.gates[1:], (by_row, by_column), strict=True)
         )
-        return features * (over_channels + over_height + over_width)
+        # Averaging the three small gates first leaves one full-size product instead of three.
+        gates = over_height[:, None] / 3 + over_width[:, :, None] / 3 + over_channels / 3
+        return (pixels * gates).permute(0, 3, 1, 2)
+
+
+def _pools(pixels: Tensor) -> tuple[Tensor, ...]:
+    return tuple(torch.stack([pixels.amax(axis), pixels.mean(axis)], dim=1) for axis in _POOLED_AXES)
+
+
+class _Pools(torch.autograd.Function):
+    """`_pools`, with one gradient tensor where autograd would fill and add up six."""
+
+    @staticmethod
+    def forward(context: Any, pixels: Tensor) -> tuple[Tensor, ...]:
+        pooled = _pools(pixels)
+        context.save_for_backward(pixels, *pooled)
+        return pooled
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        pixels, *pooled = context.saved_tensors
+        total, is_peak = torch.zeros_like(pixels), torch.empty_like(pixels)
+        for axis, values, gradient in zip(_POOLED_AXES, pooled, gradients, strict=True):
+            of_peak, of_mean = gradient.contiguous().unsqueeze(axis + 1).unbind(1)
+            torch.eq(pixels, values[:, 0].unsqueeze(axis), out=is_peak)
+            total.add_(is_peak.mul_(of_peak / is_peak.sum(axis, keepdim=True))).add_(of_mean / pixels.shape[axis])
+        return total
 
 
 def shift(features: Tensor, axis: int | None) -> Tensor:
@@ -110,8 +142,7 @@ def shift(features: Tensor, axis: int | None) -> Tensor:
     if axis is None:
         return features
     channels = int(features.shape[1])
-    kernel = torch.zeros(channels, 5)
-    kernel[range(channels), [4 - 5 * channel // channels for channel in range(channels)]] = 1
+    kernel = torch.eye(5)[4 - 5 * torch.arange(channels) // channels]
     shape, padding = ((5, 1), (2, 0)) if axis == _HEIGHT else ((1, 5), (0, 2))
     # As a fixed depthwise convolution this is one pass, where slicing and joining takes several.
     return functional.conv2d(features, kernel.view(channels, 1, *shape).to(features), padding=padding, groups=channels)

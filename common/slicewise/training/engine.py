@@ -16,12 +16,13 @@ from torch.utils.data import DataLoader
 
 from slicewise.inference.torch_runtime import autocast, fast_dtype
 from slicewise.networks.base import SliceNetwork
-from slicewise.training.cpu_tuning import keep_freed_memory, use_small_map_convs
+from slicewise.training.allocator import keep_freed_memory
 from slicewise.training.losses import segmentation_loss
-from slicewise.training.optimizers import learning_rate, make_optimizers
+from slicewise.training.optimizers import Optimizers, learning_rate
 from slicewise.training.processes import Processes
 from slicewise.training.sampling import Batch, PatchBatches
 from slicewise.training.settings import Settings
+from slicewise.training.small_maps import use_small_map_convs
 
 _AVERAGE_EVERY = 4
 # The moving average spans about this share of the steps so far.
@@ -65,7 +66,7 @@ class SliceTrainer(Engine):
         self._forward: nn.Module = _AllOutputs(self.network)
         if processes.count > 1:
             self._forward = DistributedDataParallel(self._forward, find_unused_parameters=True)
-        self.optimizers = make_optimizers(self.network, settings)
+        self.optimizers = Optimizers(self.network, settings, self.dtype)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         self.steps, self.progress = 0, 0.0
         self.first_loss = self.smooth_loss = math.nan
@@ -87,7 +88,7 @@ class SliceTrainer(Engine):
         return {
             "network": self.network.state_dict(),
             "averaged": self.averaged.state_dict(),
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers.members],
             "scaler": self.scaler.state_dict(),
             "counters": [self.steps, self.progress, self.first_loss, self.smooth_loss],
         }
@@ -95,7 +96,7 @@ class SliceTrainer(Engine):
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.network.load_state_dict(snapshot["network"])
         self.averaged.load_state_dict(snapshot["averaged"])
-        for optimizer, state in zip(self.optimizers, snapshot["optimizers"], strict=True):
+        for optimizer, state in zip(self.optimizers.members, snapshot["optimizers"], strict=True):
             optimizer.load_state_dict(state)
         self.scaler.load_state_dict(snapshot["scaler"])
         self.steps, self.progress, self.first_loss, self.smooth_loss = snapshot["counters"]
@@ -117,7 +118,8 @@ class SliceTrainer(Engine):
         # Seeding each step makes dropout repeat after a resume.
         seed = hash((self.settings.seed, self.processes.rank, self.steps)) % 2**63
         (torch.cuda.manual_seed if self.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-        self.network.train()
+        if not self.network.training:
+            self.network.train()
         total = torch.zeros((), device=self.device)
         for batch in batches:
             images, classes, unknown = (tensor.to(self.device) for tensor in batch)
@@ -126,12 +128,7 @@ class SliceTrainer(Engine):
             loss = segmentation_loss(outputs, classes, unknown, self.settings) / len(batches)
             self.scaler.scale(loss).backward()
             total += loss.detach()
-        rate = learning_rate(self.settings, max(self.progress, 0.5 / self.total_steps))
-        for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = rate
-            self.scaler.step(optimizer)
-            optimizer.zero_grad()
-        self.scaler.update()
+        self.optimizers.step(learning_rate(self.settings, max(self.progress, 0.5 / self.total_steps)), self.scaler)
         self.steps += 1
         self.seconds_for_steps += time.monotonic() - began
         return total.item()

@@ -41,7 +41,9 @@ class Monitor:
         trainer, now = self.trainer, time.monotonic()
         if trainer.steps % _CURVE_EVERY == 0:
             self._curves.add_scalar("train/loss", trainer.smooth_loss, trainer.steps)
-            self._curves.add_scalar("train/learning_rate", trainer.optimizers[0].param_groups[0]["lr"], trainer.steps)
+            self._curves.add_scalar(
+                "train/learning_rate", trainer.optimizers.members[0].param_groups[0]["lr"], trainer.steps
+            )
         status = f"step {trainer.steps}, loss {trainer.smooth_loss:.3f}"
         status += f", best Dice {self.best_dice:.3f}" if self.best_dice else ""
         if not self._bar.disable:

@@ -1,23 +1,12 @@
-"""Two changes that make a training step on the CPU quicker and leave its result as it is."""
+"""Quicker convolutions on small maps for training on the CPU, with the same result."""
 
-import ctypes
-import platform
+import functools
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_MMAP_THRESHOLD = 32 * 2**20
-_SMALL_MAP_PIXELS = 64
-
-
-def keep_freed_memory() -> None:
-    """By default glibc hands each freed tensor back to the system, and the next step faults every page in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+_SMALL_MAP_PIXELS = 16
 
 
 class SmallMapConv(nn.Conv2d):
@@ -33,18 +22,21 @@ class SmallMapConv(nn.Conv2d):
             return super().forward(features)
         pixels, weights = features.permute(0, 2, 3, 1), self.weight.permute(0, 2, 3, 1)
         reach, stride = self.dilation[0], self.stride[0]
+        shape = pixels[:, ::stride, ::stride].shape[:3]
         if reach >= max(height, width):
             pixels, weights = pixels[:, ::stride, ::stride], weights[:, 1, 1]
         else:
-            padded, offsets = functional.pad(pixels, (0, 0, *[reach] * 4)), (0, reach, 2 * reach)
-            taps = [
-                padded[:, row : row + height : stride, column : column + width : stride]
-                for row in offsets
-                for column in offsets
-            ]
-            pixels = torch.cat(taps, dim=-1)
-        outputs = functional.linear(pixels.flatten(0, 2), weights.flatten(1), self.bias)
-        return outputs.unflatten(0, pixels.shape[:3]).permute(0, 3, 1, 2)
+            pixels = _taps(height, width, reach, stride).expand(len(pixels), -1, -1).bmm(pixels.flatten(1, 2))
+        outputs = functional.linear(pixels.reshape(shape.numel(), -1), weights.flatten(1), self.bias)
+        return outputs.unflatten(0, shape).permute(0, 3, 1, 2)
+
+
+@functools.cache
+def _taps(height: int, width: int, reach: int, stride: int) -> Tensor:
+    """Zeros and ones that pick each output pixel's nine inputs: one product, where slicing takes nine passes back."""
+    with torch.inference_mode(False):
+        spikes = torch.eye(height * width).view(-1, 1, height, width)
+        return functional.unfold(spikes, 3, reach, reach, stride).permute(2, 1, 0).flatten(0, 1).contiguous()
 
 
 def use_small_map_convs(network: nn.Module) -> None:
