@@ -40,9 +40,14 @@ def label_boxes(labels: np.ndarray) -> dict[int, Box]:
 
     if (outer := box_above(labels)) is None:
         return {}
+    # scipy walks the array in index order, which is several times slower against the order in memory.
+    axes = np.argsort(np.abs(labels.strides))[::-1]
     return {
-        value: tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner, strict=True))
-        for value, inner in enumerate(ndimage.find_objects(labels[outer]), start=1)
+        value: tuple(
+            slice(side.start + inner[at].start, side.start + inner[at].stop)
+            for side, at in zip(outer, np.argsort(axes), strict=True)
+        )
+        for value, inner in enumerate(ndimage.find_objects(labels[outer].transpose(axes)), start=1)
         if inner is not None
     }
 

@@ -1,6 +1,6 @@
 """Synthetic abdominal CTs with labels, as a Decathlon data set or as DICOM."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +14,20 @@ from slicewise_data.formats.nifti import write_array
 from slicewise_data.volume import AIR_HU, LPS_TO_RAS, LabelMap, Volume
 
 # Name, centre and radii in RAS mm, and Hounsfield units.
-_ORGANS = (
+Organ = tuple[str, tuple[int, int, int], tuple[int, int, int], int]
+ORGANS: tuple[Organ, ...] = (
     ("liver", (62, 22, 22), (58, 52, 48), 95),
     ("spleen", (-88, -8, 30), (28, 38, 34), 125),
     ("right_kidney", (52, -52, -32), (22, 22, 40), 175),
     ("left_kidney", (-52, -52, -26), (22, 22, 40), 175),
 )
-LABELS = {value: name for value, (name, *_) in enumerate(_ORGANS, start=1)}
+LABELS = {value: name for value, (name, *_) in enumerate(ORGANS, start=1)}
 _FIELD_OF_VIEW_MM = (380, 380, 200)
 
 
-def abdomen(seed: int, shape: tuple[int, int, int] = (72, 72, 36)) -> tuple[Volume, LabelMap]:
+def abdomen(
+    seed: int, shape: tuple[int, int, int] = (72, 72, 36), organs: Sequence[Organ] = ORGANS
+) -> tuple[Volume, LabelMap]:
     """Ellipsoid organs in a body with a spine, differing in place, size and contrast from seed to seed."""
     random = np.random.default_rng(seed)
     spacing = np.divide(_FIELD_OF_VIEW_MM, shape) * random.uniform(0.95, 1.05)
@@ -43,11 +46,12 @@ def abdomen(seed: int, shape: tuple[int, int, int] = (72, 72, 36)) -> tuple[Volu
     for radii, hounsfield in (((160, 115, 2000), -90), ((140, 98, 2000), 30)):
         image[ellipsoid((0, 0, 0), radii)] = hounsfield
     image[ellipsoid((0, -62, 0), (18, 20, 2000))] = 600
-    for value, (_, centre, radii, hounsfield) in enumerate(_ORGANS, start=1):
+    for value, (_, centre, radii, hounsfield) in enumerate(organs, start=1):
         inside = ellipsoid(centre, radii)
         image[inside], labels[inside] = hounsfield + random.normal(0, 6), value
     image += 15 * random.standard_normal(shape, np.float32)
-    return Volume(image.astype(np.int16), affine, "CT"), LabelMap(labels, affine, dict(LABELS))
+    names = {value: name for value, (name, *_) in enumerate(organs, start=1)}
+    return Volume(image.astype(np.int16), affine, "CT"), LabelMap(labels, affine, names)
 
 
 def write_dataset(root: Path, seeds: Iterable[int]) -> None:

@@ -2,10 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-
-from tqdm import tqdm
 
 from slicewise_data.boxes import relabel
 from slicewise_data.datasets import Case, Dataset, Problem
@@ -13,10 +10,8 @@ from slicewise_data.errors import DatasetError, SlicewiseError, describe, unknow
 from slicewise_data.fingerprint import Fingerprint, fingerprint
 from slicewise_data.limits import MAX_STRUCTURES
 from slicewise_data.text import name_key
+from slicewise_data.threads import map_with_progress
 from slicewise_data.volume import LabelMap, Volume
-
-# More threads would mostly add memory: each holds a whole scan.
-READER_THREADS = 2
 
 
 @dataclass
@@ -78,16 +73,11 @@ def survey(
 
     result = Survey(dataset, problems=list(dataset.problems))
     own_names: dict[str, dict[int, str]] = {}
-    pool = ThreadPoolExecutor(READER_THREADS)
-    try:
-        outcomes = tqdm(pool.map(inspect, dataset.cases), "Checking", len(dataset.cases), leave=False, disable=None)
-        for case, outcome in zip(dataset.cases, outcomes, strict=True):
-            if isinstance(outcome, Problem):
-                result.problems.append(outcome)
-            else:
-                result.prints[case.name], own_names[case.name] = outcome
-    finally:
-        pool.shutdown(cancel_futures=True)
+    for case, outcome in zip(dataset.cases, map_with_progress(inspect, dataset.cases, "Checking"), strict=True):
+        if isinstance(outcome, Problem):
+            result.problems.append(outcome)
+        else:
+            result.prints[case.name], own_names[case.name] = outcome
     _number_structures(result, own_names, structures)
     result.problems += _odd_cases(result)
     if result.prints and not any(print_.structures for print_ in result.prints.values()):

@@ -1,6 +1,6 @@
 """The peer for inference: the model zoo's spleen pipeline, with a slicewise bundle's weights, planes and spacing.
 
-    python stock_pipeline.py MODEL INPUT OUTPUT [--argmax_first]
+    python stock_pipeline.py [--argmax_first] MODEL INPUT OUTPUT
 
 INPUT is a folder of NIfTI files, or of folders that each hold a DICOM series. It prints the seconds per volume.
 """
@@ -62,4 +62,4 @@ def main(model, source, output, argmax_first):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3], "--argmax_first" in sys.argv)
+    main(sys.argv[-3], Path(sys.argv[-2]), sys.argv[-1], "--argmax_first" in sys.argv)

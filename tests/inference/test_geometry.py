@@ -67,8 +67,7 @@ def test_tiling_and_resampling_shift_nothing(shape, spacing, planes, neighbours,
     centre = np.multiply(shape, (0.4, 0.55, 0.45))
     ball = sum((grid - at) ** 2 for grid, at in zip(np.indices(shape), centre, strict=True)) < 64
     prepared = segmenter.prepare(api.Volume(ball.astype(np.float32), np.diag([-1, 1, 1, 1])), [plan])
-    slices = segmenter.probabilities(prepared, [segmenter.Member(plan, thresholding(plan))])
-    mask = segmenter.best_classes(slices, prepared.grids[0]) == 1
+    mask = segmenter.best_classes(prepared, [segmenter.Member(plan, thresholding(plan))]) == 1
     assert dice(mask, ball) > 0.94
     assert np.argwhere(mask).mean(axis=0) == pytest.approx(np.argwhere(ball).mean(axis=0), abs=0.15)
 

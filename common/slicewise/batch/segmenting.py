@@ -1,6 +1,6 @@
 """The task behind `slicewise segment`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from slicewise.batch.runner import find_scans
 from slicewise.batch.task import Task, Work
 from slicewise.inference import segmenter
 from slicewise.inference.model import Model
+from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.reports.overlays import three_planes
 from slicewise.reports.pages import data_url, render
 from slicewise_data.dicom.derived import DerivedMask, Producer
@@ -65,13 +66,14 @@ class Segmenting(Task):
     def prepare(self, volume: Volume) -> Any:
         return self.model.prepare(volume)
 
-    def compute_result(self, work: Work, volume: Volume) -> tuple[LabelMap, Iterator]:
-        if PROBABILITIES in self.formats:
-            return self.model.segment_with_probabilities(volume)
-        return self.segment(work.result, volume), iter(())
+    def compute_result(self, work: Work, volume: Volume) -> tuple[LabelMap, Iterable]:
+        if PROBABILITIES not in self.formats:
+            return self.segment(work.result, volume), ()
+        maps = ProbabilityMaps(self.model.plan)
+        return self.segment(work.result, volume, maps=maps), maps
 
-    def segment(self, prepared: Any, volume: Volume) -> LabelMap:
-        return segmenter.finish(self.model.classes(prepared), volume, self.model.plan)
+    def segment(self, prepared: Any, volume: Volume, **options: Any) -> LabelMap:
+        return segmenter.finish(self.model.classes(prepared, **options), volume, self.model.plan)
 
     def write_results(self, work: Work, volume: Volume) -> Row:
         (mask, probabilities), series = work.result, work.input.series

@@ -1,1 +1,1 @@
-"""Segmenting whole volumes. Only `engines` and `torch_runtime` need torch."""
+"""Segmenting whole volumes. Only `config` and `torch_runtime` need torch."""

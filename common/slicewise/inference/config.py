@@ -47,8 +47,9 @@ class VolumeInferer(Inferer):
         source = inputs.meta["source"]
         prepared = segmenter.Prepared([source.grid], [np.moveaxis(inputs.as_tensor()[0].cpu().numpy(), 0, -1)])
         predict = TorchPredictor(network, inputs.device) if isinstance(network, torch.nn.Module) else network
-        slices = segmenter.probabilities(prepared, [segmenter.Member(self.model.plan, predict)], self.model.flips)
-        return with_source(segmenter.best_classes(slices, source.grid).copy("K")[None, None], source.volume)
+        members = [segmenter.Member(self.model.plan, predict)]
+        classes = segmenter.best_classes(prepared, members, self.model.flips, kwargs.get("maps"))
+        return with_source(classes.copy("K")[None, None], source.volume)
 
 
 @dataclass
@@ -64,8 +65,8 @@ class _ConfiguredSegmenting(Segmenting):
     def prepare(self, volume: Volume) -> Any:
         return self.evaluator.preprocess({"image": volume})
 
-    def segment(self, prepared: Any, volume: Volume) -> LabelMap:
-        pred = self.evaluator.inferer(prepared["image"][None], self.model.members[0].predict)[0]
+    def segment(self, prepared: Any, volume: Volume, **options: Any) -> LabelMap:
+        pred = self.evaluator.inferer(prepared["image"][None], self.model.members[0].predict, **options)[0]
         values = self.evaluator.postprocessing({**prepared, "pred": pred})["pred"].numpy()[0]
         values = values.astype(np.min_scalar_type(max(self.model.labels)), copy=False)
         return LabelMap(values, volume.affine, dict(self.model.labels), header=volume.header)

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryFile
 
 import numpy as np
 
 from slicewise.bundle import Bundle
 from slicewise.inference import segmenter
+from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.inference.segmenter import Member, Prepared
 from slicewise.inference.sliding import Predictor
 from slicewise.plan import Plan
@@ -44,21 +44,8 @@ class Model:
     ) -> tuple[LabelMap, Iterator[tuple[int, np.ndarray]]]:
         """The mask, and each label value with its probability map. Each map is made when it is asked for."""
         volume = as_volume(scan)
-        prepared = self.prepare(volume)
-        grid = prepared.grids[0]
-        with TemporaryFile() as file:
-            kept = np.memmap(file, np.float16, "w+", shape=(self.plan.out_channels, *grid.shape))
-
-        def keeping() -> Iterator[np.ndarray]:
-            for index, scores in enumerate(self.probabilities(prepared)):
-                kept[:, index] = scores
-                yield scores
-
-        mask = segmenter.finish(segmenter.best_classes(keeping(), grid), volume, self.plan)
-        return mask, (
-            (value, grid.restore_score(plane.astype(np.float32) for plane in kept[number]))
-            for value, number in self.plan.class_of.items()
-        )
+        maps = ProbabilityMaps(self.plan)
+        return segmenter.finish(self.classes(self.prepare(volume), maps), volume, self.plan), iter(maps)
 
     def load(self) -> "Model":
         """Read and compile now, so that a fault in the model is not blamed on the first scan."""
@@ -71,8 +58,8 @@ class Model:
     def probabilities(self, prepared: Prepared) -> Iterator[np.ndarray]:
         return segmenter.probabilities(prepared, self.members, self.flips)
 
-    def classes(self, prepared: Prepared) -> np.ndarray:
-        return segmenter.best_classes(self.probabilities(prepared), prepared.grids[0])
+    def classes(self, prepared: Prepared, maps: ProbabilityMaps | None = None) -> np.ndarray:
+        return segmenter.best_classes(prepared, self.members, self.flips, maps)
 
     @property
     def labels(self) -> dict[int, str]:

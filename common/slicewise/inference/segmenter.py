@@ -1,12 +1,13 @@
 """From a volume to its mask: the one path that validation and every interface take."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
 from slicewise.inference.cleanup import clean
+from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.inference.sliding import Predictor, likely_classes, probability_slices
 from slicewise.plan import AXES, Plan
 from slicewise.transforms.grid import ModelGrid
@@ -75,8 +76,12 @@ def probabilities(prepared: Prepared, members: Sequence[Member], flips: bool = F
     return _mean(streams)
 
 
-def best_classes(slices: Iterable[np.ndarray], grid: ModelGrid) -> np.ndarray:
-    return grid.restore(map(likely_classes, slices))
+def best_classes(
+    prepared: Prepared, members: Sequence[Member], flips: bool = False, maps: ProbabilityMaps | None = None
+) -> np.ndarray:
+    """The class map on the scan's own grid."""
+    slices, grid = probabilities(prepared, members, flips), prepared.grids[0]
+    return grid.restore(map(likely_classes, maps.keeping(slices, grid) if maps else slices))
 
 
 def finish(classes: np.ndarray, volume: Volume, plan: Plan) -> LabelMap:

@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from slicewise.plan import Plan
 from slicewise.transforms.grid import IGNORED, ModelGrid
 from slicewise_data.boxes import relabel
 from slicewise_data.datasets import Case
 from slicewise_data.files import atomic_path, digest, stamp
-from slicewise_data.survey import READER_THREADS, read_as
+from slicewise_data.survey import read_as
+from slicewise_data.threads import map_with_progress
 from slicewise_data.volume import LabelMap
 
 _LAYOUT_VERSION = 1
@@ -54,11 +53,7 @@ def cache_cases(
             _prepare(case, plan, folder)
         return CachedCase(folder, tuple(plan.class_of[value] for value in uncontoured.get(case.name, ())))
 
-    pool = ThreadPoolExecutor(READER_THREADS)
-    try:
-        return list(tqdm(pool.map(ensure, cases), "Preparing", len(cases), leave=False, disable=None))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return map_with_progress(ensure, cases, "Preparing")
 
 
 def _prepare(case: Case, plan: Plan, folder: Path) -> None:

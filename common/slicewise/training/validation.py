@@ -66,8 +66,8 @@ class Validator:
                 break
             volume, labels = read_as(case, plan.labels)
             prepared = segmenter.prepare(volume, [plan])
-            slices = segmenter.probabilities(prepared, [segmenter.Member(plan, predict)])
-            predicted, drawn = segmenter.best_classes(slices, prepared.grids[0]), classes_of(labels, plan)
+            predicted = segmenter.best_classes(prepared, [segmenter.Member(plan, predict)])
+            drawn = classes_of(labels, plan)
             if scores.example is None:
                 turn = prepared.grids[0].order.turn
                 best = int((turn(drawn) > 0).sum(axis=(1, 2)).argmax())

@@ -3,10 +3,13 @@
 Both grids always cover the same box edge to edge, so going there and back shifts nothing.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import cv2
 import numpy as np
+
+from slicewise_data.boxes import Box
 
 Taps = list[tuple[int, float]]
 
@@ -57,22 +60,32 @@ def blend(parts: Sequence[tuple[np.ndarray, float]]) -> np.ndarray:
 def resample_classes(scores: Iterable[dict[int, np.ndarray]], count: int, target: np.ndarray) -> None:
     """Fill the zeroed (z, y, x) `target` with the best class after interpolating the scores.
 
-    Each of the `count` slices maps the classes that it holds to their scores. Only these are interpolated, which
-    keeps boundaries smooth at a cost that does not depend on how many classes the model has.
+    Each of the `count` slices maps the classes that it holds to their scores. A class can only win next to a pixel
+    where it leads the background, so only there is it compared: boundaries stay smooth, and many classes cost little.
     """
     shape = target.shape[1:]
-    for index, parts in enumerate(weighted_slices(scores, count, len(target))):
-        classes = sorted({number for found, _ in parts for number in found})
-        if len(classes) == 1:
-            if classes[0]:
-                target[index] = classes[0]
+    for plane, parts in zip(target, weighted_slices(scores, count, len(target)), strict=True):
+        if not (classes := sorted({number for found, _ in parts for number in found} - {0})):
             continue
-        winner, best = np.full(shape, classes[0], np.uint8), None
+        background, best = _blended(parts, 0), np.zeros(shape, np.float32)
         for number in classes:
-            score = resize(blend([(found[number], weight) for found, weight in parts if number in found]), shape)
-            if best is None:
-                best = score
-            else:
-                np.copyto(winner, number, where=score > best)
-                best = cv2.max(best, score)
-        target[index] = winner
+            lead = _blended(parts, number) - background
+            if window := _reach(lead > 0, shape):
+                lead = resize(lead, shape)[window]
+                np.copyto(plane[window], number, where=lead > best[window])
+                np.maximum(best[window], lead, out=best[window])
+
+
+def _blended(parts: Sequence[tuple[dict[int, np.ndarray], float]], number: int) -> np.ndarray:
+    held = [(found[number], weight) for found, weight in parts if number in found]
+    return blend(held) if held else np.zeros((), np.float32)
+
+
+def _reach(mask: np.ndarray, shape: Sequence[int]) -> Box | None:
+    """The part of a plane resized to `shape` that the pixels of `mask` contribute to."""
+    left, top, width, height = cv2.boundingRect(np.ascontiguousarray(mask).view(np.uint8))
+    sides = zip((top, left), (height, width), np.divide(shape, mask.shape), strict=True)
+    box = tuple(
+        slice(max(int((start - 1) * zoom), 0), math.ceil((start + size + 1) * zoom)) for start, size, zoom in sides
+    )
+    return box if width else None

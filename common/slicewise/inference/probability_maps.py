@@ -1,0 +1,30 @@
+"""Probability maps on the scan's own grid, made one at a time from a temporary file."""
+
+from collections.abc import Iterator
+from tempfile import TemporaryFile
+
+import numpy as np
+
+from slicewise.plan import Plan
+from slicewise.transforms.grid import ModelGrid
+
+
+class ProbabilityMaps:
+    """Yields each label value with its map, once a scan's slices have passed through `keeping`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def keeping(self, slices: Iterator[np.ndarray], grid: ModelGrid) -> Iterator[np.ndarray]:
+        with TemporaryFile() as file:
+            self._grid, self._kept = (
+                grid,
+                np.memmap(file, np.float16, "w+", shape=(self._plan.out_channels, *grid.shape)),
+            )
+        for index, scores in enumerate(slices):
+            self._kept[:, index] = scores
+            yield scores
+
+    def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
+        for value, number in self._plan.class_of.items():
+            yield value, self._grid.restore_score(plane.astype(np.float32) for plane in self._kept[number])
