@@ -15,11 +15,11 @@ import pytest
 import requests
 import SimpleITK as sitk
 from servers import free_port, running, wait_until
-from support import dice, reoriented, save_nifti, unavailable
+from support import dice, reoriented, save_nifti, unavailable, write_annotated, write_study
 
 import slicewise as api
 from slicewise_data import phantom
-from slicewise_data.files import content_digest
+from slicewise_data.files import content_digest, read_json
 
 SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8", "result_compress": False}
 ORIENTATIONS = [
@@ -162,6 +162,23 @@ def test_stock_app_infers_and_trains_but_keeps_the_better_model(model, studies, 
         assert record["status"] == "DONE", record["details"]
     assert "Kept the current model" in "".join(record["details"])
     assert content_digest(bundle / "models/model.pt") == content_digest(model / "models/model.pt")
+
+
+def test_dicom_export_as_the_study_store_brings_its_labels(model, tmp_path):
+    own, export = shutil.copytree(model, tmp_path / "organs"), tmp_path / "export"
+    for seed in (0, 1):
+        write_annotated(export / str(seed), *phantom.abdomen(seed), seed)
+    uid, files = write_study(export / "new", 2), set(export.rglob("*"))
+    with server(["-m", "slicewise", "label", own, "--studies", export], tmp_path) as client:
+        assert [client.info()["datastore"][key] for key in ("total", "completed")] == [3, 2]
+        assert client.next_sample()["id"] == uid
+        labels = phantom.abdomen(2)[1]
+        assert dice(np.asarray(client.infer("organs", uid).dataobj) == 1, labels.voxels == 1) > 0.85
+        client.save(uid, labels).raise_for_status()
+        record, _ = client.train("organs", minutes=0.25)
+    assert record["status"] == "DONE" and "Training on 2 cases, validating on 1" in "".join(record["details"])
+    assert [image for image, held in read_json(tmp_path / "organs.work/held_out.json").items() if held] == [uid]
+    assert set(export.rglob("*")) == files
 
 
 def test_pacs_as_the_study_store(model, orthanc, tmp_path):

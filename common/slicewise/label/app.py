@@ -9,9 +9,11 @@ from monailabel.tasks.activelearning.random import Random
 
 from slicewise import __version__
 from slicewise.console import one_line_errors
-from slicewise.label.datastores import FolderStore, PacsStore
+from slicewise.label.datastores import DicomFolderStore, FolderStore, PacsStore
 from slicewise.label.models import ServedModel
 from slicewise.label.tasks import Inference, MostUncertain, Training
+from slicewise_data.formats import format_of
+from slicewise_data.inputs import find_inputs
 from slicewise_data.text import is_url
 
 
@@ -24,13 +26,17 @@ class SlicewiseApp(MONAILabelApp):
         super().__init__(app_dir, studies, conf, "slicewise", "Segment, correct and retrain", __version__, list(names))
 
     def init_datastore(self) -> FolderStore:
-        if not is_url(self.studies):
-            return FolderStore(Path(self.studies))
-        models = list(self.models.values())
+        models, converted = list(self.models.values()), Path(self.app_dir).parent / "studies"
         modalities = {model.current.plan().modality for model in models if model.current.is_trained} or {"CT", "MR"}
-        return PacsStore(
-            self.studies, Path(self.app_dir).parent / "studies", modalities, self.options["store"], models[0].labels
+        if is_url(self.studies):
+            return PacsStore(self.studies, converted, modalities, self.options["store"], models[0].labels)
+        folder = Path(self.studies)
+        inputs = (
+            [] if any(format_of(path) not in (None, "pictures") for path in folder.iterdir()) else find_inputs(folder)
         )
+        found = {item.key: item.series for item in inputs if item.series and item.series.info.modality in modalities}
+        names = [name for model in models for name in model.labels.values()]
+        return DicomFolderStore(found, converted, names) if found else FolderStore(folder)
 
     def init_infers(self) -> dict[str, Inference]:
         return {name: Inference(model) for name, model in self.models.items()}

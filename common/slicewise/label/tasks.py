@@ -74,7 +74,8 @@ class Training(TrainTask):
         pairs, current = self._pairs(datastore), self.served.current
         if len(pairs) < 2:
             raise InputError(f"training needs two saved labels, and there are {len(pairs)}")
-        held_out = self._held_out(list(pairs))
+        seen = set(filter(datastore.came_labelled, pairs)) if current.is_trained else set()
+        held_out = self._held_out(list(pairs), seen)
         (self.work / "progress.json").unlink(missing_ok=True)
         trainer = configured_trainer(current.root, None, self.served.home.root)
         trainer.minutes, trainer.max_epochs = request.get("minutes", _DEFAULT_MINUTES), request.get("max_epochs")
@@ -99,14 +100,15 @@ class Training(TrainTask):
                 pairs[image] = {"image": datastore.get_image_uri(image), "label": label, "names": own}
         return pairs
 
-    def _held_out(self, images: list[str]) -> list[str]:
+    def _held_out(self, images: list[str], seen: set[str]) -> list[str]:
         """A scan stays on its side for good, so that the old model has never learnt from what both are judged on."""
         path = self.work / "held_out.json"
-        sides: dict[str, bool] = read_json(path) if path.exists() else {}
+        sides: dict[str, bool] = dict.fromkeys(seen, False) | (read_json(path) if path.exists() else {})
+        wanted = max(1, int(_VALIDATION_SHARE * (len(images) - len(seen))))
         for image in (image for image in images if image not in sides):
-            sides[image] = sum(sides.get(other, False) for other in images) < max(
-                1, int(_VALIDATION_SHARE * len(images))
-            )
+            sides[image] = sum(sides.get(other, False) for other in images) < wanted
+        if len(seen) == len(images) and not any(sides[image] for image in images):
+            raise InputError("submit a label for a new scan first: the model may have learnt from all the others")
         if len({sides[image] for image in images}) == 1:
             sides[images[0]] = not sides[images[0]]
         write_json(path, sides)
