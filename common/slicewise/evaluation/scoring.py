@@ -67,6 +67,9 @@ def evaluate(
         raise UsageError(f"tolerance_mm is a distance, not '{tolerance}'")
     if dataset.test_cases:
         dataset = Dataset(dataset.layout, dataset.test_cases, names=dataset.names)
+    elif not notice:
+        notice = "No test cases are set aside, so all cases are scored. Those that a model was trained on flatter it."
+        _log.warning(notice)
     _log.info("Scoring %d case(s).", len(dataset.cases))
     surveyed = survey(dataset)
     surveyed.raise_problems()
