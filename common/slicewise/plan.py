@@ -10,7 +10,8 @@ from slicewise_data.errors import InputError
 from slicewise_data.files import read_json
 from slicewise_data.volume import Space
 
-FORMAT_VERSION = 1
+# Format 2 added `widest_mm`.
+FORMAT_VERSION = 2
 
 Plane = Literal["axial", "coronal", "sagittal"]
 Axis = Literal["z", "y", "x"]
@@ -47,6 +48,8 @@ class Plan(Record):
     window_range: tuple[float, float] = (-2.0, 2.0)
     # The volume is cropped to the box of voxels above this value in its first channel.
     body_threshold: float | None = None
+    # The side of the largest training slice after that crop, taken as a square. Far wider scans are refused.
+    widest_mm: PositiveFloat | None = None
     # Slice thick-slice scans as they were acquired, whichever way they lie in the patient.
     acquired_slices: bool = False
     spacing: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (1.0, 1.0, 1.0)

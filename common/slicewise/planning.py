@@ -58,6 +58,8 @@ class Planner:
         self._symmetry()
         self._resolution()
         self._slicing()
+        if self.fields["space"] == "patient":
+            self.fields["widest_mm"] = round(float(np.sqrt(self._extents()[:, 1:].prod(axis=1).max())), 1)
         return self._plan()
 
     def _plan(self) -> Plan:
@@ -158,7 +160,7 @@ class Planner:
             self._decide("Thick slices are taken as acquired, not re-cut as axial.", acquired_slices=True)
         pictures = self.fields["space"] == "picture"
         native = np.median([print_.spacing for print_ in self.prints], axis=0)
-        extent = self._extent()
+        extent = np.median(self._extents(), axis=0)
         side = float(np.sqrt(extent[1] * extent[2]))
         if pictures:
             # Pictures have no scale of their own, so widths count as shares of each picture's side.
@@ -199,13 +201,14 @@ class Planner:
             interpolate_slices=bool(native[0] < THICK_SLICE_RATIO * max(pixel, finest)),
         )
 
-    def _extent(self) -> np.ndarray:
+    def _extents(self) -> np.ndarray:
+        """Per case, the (z, y, x) size in mm of what the network will see."""
         cropped = self._plan().body_threshold is not None
-        return np.median([np.multiply(p.body_shape if cropped else p.shape, p.spacing) for p in self.prints], axis=0)
+        return np.array([np.multiply(p.body_shape if cropped else p.shape, p.spacing) for p in self.prints])
 
     def _slicing(self) -> None:
         plan = self._plan()
-        size = self._extent() / plan.spacing
+        size = np.median(self._extents(), axis=0) / plan.spacing
         if plan.slice_size:
             size[1:] = plan.slice_size
         planes, neighbours = ["axial"], 0

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
-from support import dice, reoriented, save_nifti, slicewise, voxels
+from support import dice, reoriented, rows, save_nifti, slicewise, voxels
 
 import slicewise as api
 from slicewise.inference import segmenter
@@ -113,3 +113,11 @@ def test_scans_that_would_get_a_wrong_mask_are_refused(loaded, tmp_path):
         loaded.segment(api.Volume(np.concatenate([image.voxels] * 2), image.affine))
     with pytest.raises(SlicewiseError, match="above the limit"):
         loaded.segment(api.Volume(image.voxels, np.diag([1000, 1000, 1000, 1]) @ image.affine))
+
+
+def test_a_model_trained_on_crops_skips_a_whole_body(model, tmp_path):
+    image = phantom.abdomen(7, (24, 24, 4))[0]
+    save_nifti(image.voxels[0], np.diag([3.6, 3.6, 0.05, 1]) @ image.affine, tmp_path / "in/wide.nii")
+    assert slicewise("segment", model, tmp_path / "in", "--output_dir", tmp_path / "out").status == 1
+    assert "crop it" in rows(tmp_path / "out")[0]["reason"] and not list(tmp_path.glob("out/*.nii.gz"))
+    slicewise("segment", model, tmp_path / "in", "--output_dir", tmp_path / "out", "--any_size").succeeded()

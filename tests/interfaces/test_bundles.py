@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import monai.bundle
 import numpy as np
@@ -136,11 +137,22 @@ def test_monai_transforms_slice_along_any_plane(model, dataset):
     assert torch.equal(slices[9], image[:, :, 8:11].movedim(2, 0).flatten(0, 1))
 
 
+def mean_dice(model, dataset, output):
+    slicewise("segment", model, dataset / "imagesTs", "--output_dir", output).succeeded()
+    pairs = [(voxels(path), voxels(output / path.name)) for path in (dataset / "labelsTs").iterdir()]
+    return np.mean([dice(truth == value, mask == value) for truth, mask in pairs for value in (1, 2)])
+
+
 def test_shipped_model_is_small_credited_and_accurate(public_data, tmp_path):
-    """It was written in format 1, so this also shows that a stored bundle still opens."""
     root = Bundle.find("hippocampus_mr").root
     assert sum(path.stat().st_size for path in root.rglob("*")) < 2e6
     assert all(words in (root / "LICENSE").read_text() for words in ("CC BY-SA 4.0", "Vanderbilt"))
-    slicewise("segment", "hippocampus_mr", public_data / "hippocampus/imagesTs", "--output_dir", tmp_path).succeeded()
-    pairs = [(voxels(path), voxels(tmp_path / path.name)) for path in (public_data / "hippocampus/labelsTs").iterdir()]
-    assert np.mean([dice(truth == value, mask == value) for truth, mask in pairs for value in (1, 2)]) > 0.87
+    assert mean_dice("hippocampus_mr", public_data / "hippocampus", tmp_path) > 0.875
+
+
+def test_bundle_stored_in_format_1_still_gives_its_masks(public_data, tmp_path):
+    root, dataset = Path(__file__).with_name("format_1"), public_data / "hippocampus"
+    assert mean_dice(root, dataset, tmp_path / "cli") == pytest.approx(0.878, abs=0.002)
+    scan = min((dataset / "imagesTs").iterdir())
+    monai.bundle.run(config_file=str(root / "configs/inference.json"), dataset_dir=str(scan), output_dir=str(tmp_path))
+    assert np.array_equal(voxels(tmp_path / scan.name), voxels(tmp_path / "cli" / scan.name))

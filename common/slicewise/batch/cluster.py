@@ -28,7 +28,7 @@ class _Order:
     output: Path
     formats: tuple[str, ...]
     bundles: tuple[Path, ...]
-    runtime: tuple[str, str, bool]
+    runtime: tuple[str, str, bool, bool]
     identity: str
 
 
@@ -41,7 +41,11 @@ def run_on_cluster(task: Segmenting, units: Sequence[Input | RemoteSeries], addr
     model = task.model
     bundles = tuple(bundle.root for bundle in model.bundles)
     order = _Order(
-        task.output, tuple(task.formats), bundles, (model.device, model.precision, model.flips), task.identity
+        task.output,
+        tuple(task.formats),
+        bundles,
+        (model.device, model.precision, model.flips, model.any_size),
+        task.identity,
     )
     try:
         client = Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)

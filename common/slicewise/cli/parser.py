@@ -136,7 +136,7 @@ def make_parser() -> argparse.ArgumentParser:
         "label", "serve models to 3D Slicer through MONAI Label, and learn from corrections", "slicewise_label"
     )
     label.add_argument("models", metavar="MODEL", nargs="+", help="trained bundles, or templates with --labels")
-    label.add_argument("--studies", required=True, help="a folder of NIfTI or NRRD scans, or a DICOMweb URL")
+    label.add_argument("--studies", required=True, help="a folder of DICOM, NIfTI or NRRD scans, or a DICOMweb URL")
     label.add_argument("--labels", help="for a template: the structures' names, separated by commas")
     label.add_argument("--port", type=int, default=8000)
     label.add_argument("--store", action="store_true", help="also send each saved label to the DICOMweb server as SEG")
@@ -154,6 +154,7 @@ def _add_runtime(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--precision", default="auto", help="auto, or float32 for the reference result")
     parser.add_argument("--flips", action="store_true", help="average over the flips that the plan allows")
+    parser.add_argument("--any_size", action="store_true", help="also take scans far wider than the training scans")
 
 
 def _add_training(parser: argparse.ArgumentParser, minutes: float | None) -> None:

@@ -24,9 +24,9 @@ from slicewise_data.text import as_list
 from slicewise_data.volume import LabelMap, Volume
 
 
-def lazy_model(bundle_root: str, device: Any, precision: str, flips: Any) -> Model:
+def lazy_model(bundle_root: str, device: Any, precision: str, flips: Any, any_size: Any = False) -> Model:
     with one_line_errors():
-        return Model(bundle_root, str(device), precision, as_flag("flips", flips))
+        return Model(bundle_root, str(device), precision, as_flag("flips", flips), as_flag("any_size", any_size))
 
 
 @dataclass

@@ -30,9 +30,10 @@ class Model:
         device: str = "auto",
         precision: str = "auto",
         flips: bool = False,
+        any_size: bool = False,
     ) -> None:
         self._names = [bundles] if isinstance(bundles, str | Path) else list(bundles)
-        self.device, self.precision, self.flips = str(device), precision, flips
+        self.device, self.precision, self.flips, self.any_size = str(device), precision, flips, any_size
 
     def segment(self, scan: str | Path | Volume) -> LabelMap:
         """The mask of an image file, a folder with one DICOM series, or a `Volume`, on the scan's own grid."""
@@ -53,7 +54,10 @@ class Model:
         return self
 
     def prepare(self, volume: Volume) -> Prepared:
-        return segmenter.prepare(volume, self.plans)
+        prepared = segmenter.prepare(volume, self.plans)
+        for grid, plan in () if self.any_size else zip(prepared.grids, self.plans, strict=True):
+            segmenter.check_width(volume, grid, plan)
+        return prepared
 
     def probabilities(self, prepared: Prepared) -> Iterator[np.ndarray]:
         return segmenter.probabilities(prepared, self.members, self.flips)
@@ -95,7 +99,8 @@ class Model:
     def identity(self) -> str:
         """Differs between any two models that may give different masks."""
         networks = [bundle.network_digest() for bundle in self.bundles]
-        return digest(networks, [plan.model_dump() for plan in self.plans], self.precision, self.flips)
+        plans = [plan.model_dump(exclude={"widest_mm"}) for plan in self.plans]
+        return digest(networks, plans, self.precision, self.flips)
 
     def _predictor(self, bundle: Bundle, plan: Plan) -> Predictor:
         may_use_gpu = (
@@ -117,10 +122,14 @@ class Model:
 
 
 def load(
-    model: str | Path | Sequence[str | Path], device: str = "auto", precision: str = "auto", flips: bool = False
+    model: str | Path | Sequence[str | Path],
+    device: str = "auto",
+    precision: str = "auto",
+    flips: bool = False,
+    any_size: bool = False,
 ) -> Model:
     """Open a trained bundle's folder or a shipped bundle's name. Several of them make an ensemble."""
-    return Model(model, device, precision, flips).load()
+    return Model(model, device, precision, flips, any_size).load()
 
 
 def as_volume(scan: str | Path | Volume) -> Volume:

@@ -12,10 +12,11 @@ from slicewise.inference.sliding import Predictor, likely_classes, probability_s
 from slicewise.plan import AXES, Plan
 from slicewise.transforms.grid import ModelGrid
 from slicewise.transforms.resampling import blend, resize, weighted_slices
-from slicewise_data.boxes import relabel
+from slicewise_data.boxes import box_shape, relabel
 from slicewise_data.errors import InputError, NotApplicableError
 from slicewise_data.volume import LabelMap, Volume
 
+_MOST_TIMES_WIDER = 3
 _SPACES = {"patient": "scans with an orientation", "array": "arrays without an orientation", "picture": "2D images"}
 
 
@@ -55,6 +56,16 @@ def check_applicable(volume: Volume, plan: Plan) -> None:
         raise NotApplicableError("its values are those of a CT, but the model is for MR")
     if volume.modality is None and plan.hounsfield and volume.voxels[0].min() >= 0:
         raise NotApplicableError("it has no negative value, so it is not in Hounsfield units, but the model is for CT")
+
+
+def check_width(volume: Volume, grid: ModelGrid, plan: Plan) -> None:
+    """A model trained on crops has never seen the rest of the body, and finds its structures all over it."""
+    width = np.sqrt(np.prod((box_shape(grid.box) * grid.order.spacing(volume.affine))[1:]))
+    if plan.widest_mm and width > _MOST_TIMES_WIDER * plan.widest_mm:
+        raise NotApplicableError(
+            f"it is {width:.0f} mm across, but the model has seen only scans up to {plan.widest_mm:.0f} mm; "
+            "crop it like those, or set any_size"
+        )
 
 
 def prepare(volume: Volume, plans: Sequence[Plan]) -> Prepared:

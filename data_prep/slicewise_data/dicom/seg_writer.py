@@ -81,7 +81,7 @@ def _one_segment(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.se
     seg.ContentCreatorName = None
     del seg.SharedFunctionalGroupsSequence[0].SegmentIdentificationSequence
     # Without this, dcmqi takes the slices' thickness for their step.
-    step = np.linalg.norm(mask.series.placement.affine[:3, 2])
+    step = float(np.linalg.norm(mask.series.placement.affine[:3, 2]))
     seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = format_number_as_ds(step)
     if "DimensionOrganizationType" in seg:
         del seg.DimensionOrganizationType
