@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from slicewise.bundle import Bundle
 from slicewise.training.losses import segmentation_loss
-from slicewise.training.optimizers import learning_rate
+from slicewise.training.optimizers import Muon, learning_rate
 from slicewise.training.settings import Settings
 
 
@@ -222,3 +222,18 @@ def test_two_processes_train_one_model(small, tmp_path):
     assert result.succeeded().out.count("Wrote") == 1 and scores(tmp_path / "two")["steps"] == 9
     train(small, tmp_path / "one", "--steps", 9, "--epoch_steps", 3).succeeded()
     assert not same_weights(tmp_path / "one", tmp_path / "two")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(24, 3, 3, 8), (40, 12)])
+def test_muon_evens_out_a_gradient_of_any_size_and_never_overshoots(shape, dtype):
+    gradient = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    weights = [torch.zeros(shape) for _ in range(42)]
+    for exponent, weight in enumerate(weights):
+        weight.grad = gradient * 10.0 ** (2 - exponent)
+    optimizer = Muon(weights, 0.0, dtype)
+    optimizer.param_groups[0]["lr"] = 1 / (0.3 * max(gradient.flatten(1).shape) ** 0.5)
+    optimizer.step()
+    singular_values = torch.linalg.svdvals(torch.stack(weights).flatten(2))
+    assert singular_values.max() < 1.3 and singular_values[:10].min() > 0.6
+    assert (weights[0] * gradient).sum() < 0

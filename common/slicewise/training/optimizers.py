@@ -107,7 +107,8 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
         square = gram @ gram
         if number == 0:
             # The square bounds the largest singular value far more tightly than the matrix's norm, which saves steps.
-            bound = torch.linalg.vector_norm(square, dim=(1, 2), keepdim=True) ** 0.25 + 1e-6
+            # The floor is for a layer whose gradient has died away: there the bound underflows.
+            bound = (torch.linalg.vector_norm(square, dim=(1, 2), keepdim=True) ** 0.25).clamp_min(0.01)
             matrices, gram, square = matrices / bound, gram / bound**2, square / bound**4
         factor = square.mul_(2.0315).sub_(gram, alpha=4.775)
         factor.diagonal(dim1=1, dim2=2).add_(3.4445)
