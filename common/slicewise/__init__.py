@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from slicewise_data.errors import SlicewiseError
     from slicewise_data.volume import LabelMap, Volume
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LabelMap", "Model", "SlicewiseError", "Volume", "load", "train"]
 
 # Imported on first use, so that the command line starts at once and inference does not wait for torch.

@@ -19,7 +19,7 @@ from support import dice, reoriented, save_nifti, unavailable, write_annotated, 
 
 import slicewise as api
 from slicewise_data import phantom
-from slicewise_data.files import content_digest, read_json
+from slicewise_data.files import content_digest, read_json, write_json
 
 SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8", "result_compress": False}
 ORIENTATIONS = [
@@ -166,6 +166,7 @@ def test_stock_app_infers_and_trains_but_keeps_the_better_model(model, studies, 
 
 def test_dicom_export_as_the_study_store_brings_its_labels(model, tmp_path):
     own, export = shutil.copytree(model, tmp_path / "organs"), tmp_path / "export"
+    write_json(own / "configs/train.json", read_json(own / "configs/train.json") | {"settings": {"epoch_steps": 2}})
     for seed in (0, 1):
         write_annotated(export / str(seed), *phantom.abdomen(seed), seed)
     uid, files = write_study(export / "new", 2), set(export.rglob("*"))
@@ -175,7 +176,7 @@ def test_dicom_export_as_the_study_store_brings_its_labels(model, tmp_path):
         labels = phantom.abdomen(2)[1]
         assert dice(np.asarray(client.infer("organs", uid).dataobj) == 1, labels.voxels == 1) > 0.85
         client.save(uid, labels).raise_for_status()
-        record, _ = client.train("organs", minutes=0.25)
+        record, _ = client.train("organs", max_epochs=1)
     assert record["status"] == "DONE" and "Training on 2 cases, validating on 1" in "".join(record["details"])
     assert [image for image, held in read_json(tmp_path / "organs.work/held_out.json").items() if held] == [uid]
     assert set(export.rglob("*")) == files

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from slicewise import __version__
 from slicewise.bundle import Bundle
 from slicewise.inference.sliding import count_tiles
 from slicewise.inference.torch_runtime import TorchPredictor, choose_device, load_network
@@ -125,7 +126,8 @@ class TrainingJob:
         tiles = max(count_tiles(case.array("classes").shape, plan) for case in cached[:20])
         selection = WeightSelection(trainer, plan, validator, tiles, deadline)
         files = [(case.name, stamp(case.files)) for case in (*training, *validation)]
-        identity = digest(files, plan.model_dump(), settings.model_dump(), definition, self.minutes, processes.count)
+        chosen = plan.model_dump(), settings.model_dump(), definition
+        identity = digest(__version__, files, *chosen, self.minutes, processes.count)
         checkpoints = Checkpoints(selection, work / "checkpoint.pt", identity)
         for handler in self.handlers:
             handler.attach(trainer)

@@ -14,15 +14,12 @@ _log = logging.getLogger(__name__)
 _SECONDS_BETWEEN = 55
 # Saving a small network is so quick that it may as well happen at every epoch.
 _SHARE_OF_TIME = 0.005
-# Rises when what a checkpoint holds changes shape.
-_LAYOUT_VERSION = 2
 
 
 class Checkpoints:
-    """`identity` covers the data, plan and settings: the checkpoint of any other run is not taken up."""
+    """`identity` covers the version, data, plan and settings: the checkpoint of any other run is not taken up."""
 
     def __init__(self, selection: WeightSelection, path: Path, identity: str) -> None:
-        identity = f"{_LAYOUT_VERSION}:{identity}"
         self.selection, self.trainer, self.path, self.identity = selection, selection.trainer, path, identity
         self._saved_at, self._cost = time.monotonic(), 0.0
         processes = self.trainer.processes

@@ -77,7 +77,8 @@ class DerivedMask:
     def uids(self, kind: str) -> tuple[UID, UID]:
         """The series and instance UIDs. A different mask is always a different instance."""
         series_uid = self.producer.series_uid(self.series, kind)
-        return series_uid, generate_uid(entropy_srcs=[series_uid, str(zlib.crc32(self.slices.data))])
+        content = [series_uid, self.producer.version, str(zlib.crc32(self.slices.data))]
+        return series_uid, generate_uid(entropy_srcs=content)
 
     def reference(self, number: int) -> Dataset:
         """An item that refers to one source slice."""
