@@ -1,6 +1,6 @@
 """What options of `slicewise segment` gain and cost on a data set's test cases.
 
-    python options.py DATASET "MODEL" "MODEL --precision float32" "MODEL --flips" "MODEL_A MODEL_B"
+python options.py DATASET "MODEL" "MODEL --precision float32" "MODEL --flips" "MODEL_A MODEL_B"
 """
 
 import csv

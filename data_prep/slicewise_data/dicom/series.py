@@ -1,5 +1,6 @@
 """Reading the pixels of one stack into a volume."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -103,4 +104,6 @@ def _fits_int16(values: np.ndarray) -> bool:
 
 def _cause(error: Exception) -> str:
     # A system error quotes the whole path, and folders are often named after patients.
-    return (error.strerror or "") if isinstance(error, OSError) and error.errno else describe(error)[:160]
+    return (
+        (error.strerror or "") if isinstance(error, OSError) and error.errno else textwrap.shorten(describe(error), 160)
+    )
