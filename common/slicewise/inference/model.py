@@ -55,8 +55,9 @@ class Model:
 
     def prepare(self, volume: Volume) -> Prepared:
         prepared = segmenter.prepare(volume, self.plans)
-        for grid, plan in () if self.any_size else zip(prepared.grids, self.plans, strict=True):
-            segmenter.check_width(volume, grid, plan)
+        if not self.any_size:
+            for grid, plan in zip(prepared.grids, self.plans, strict=True):
+                segmenter.check_width(volume, grid, plan)
         return prepared
 
     def probabilities(self, prepared: Prepared) -> Iterator[np.ndarray]:

@@ -16,11 +16,9 @@ class ProbabilityMaps:
         self._plan = plan
 
     def keeping(self, slices: Iterator[np.ndarray], grid: ModelGrid) -> Iterator[np.ndarray]:
+        self._grid = grid
         with TemporaryFile() as file:
-            self._grid, self._kept = (
-                grid,
-                np.memmap(file, np.float16, "w+", shape=(self._plan.out_channels, *grid.shape)),
-            )
+            self._kept = np.memmap(file, np.float16, "w+", shape=(self._plan.out_channels, *grid.shape))
         for index, scores in enumerate(slices):
             self._kept[:, index] = scores
             yield scores

@@ -105,9 +105,10 @@ class DicomFolderStore(SeriesStore):
     def __init__(self, found: dict[str, Series], folder: Path, names: Collection[str]) -> None:
         self._found = found
         super().__init__(folder)
+        wanted = sorted({name_key(name) for name in names})
         for image_id in filter(self.came_labelled, found):
             try:
-                self._take_over_label(image_id, sorted({name_key(name) for name in names}))
+                self._take_over_label(image_id, wanted)
             except InputError as error:
                 _log.warning("The labels of %s are left out: %s", image_id, error)
 

@@ -37,8 +37,9 @@ class Optimizers:
 
     def __init__(self, network: nn.Module, settings: Settings, dtype: torch.dtype) -> None:
         self._views = {weight: _channels_last(weight.detach()) for weight in network.parameters()}
-        matrices = [view for weight, view in self._views.items() if settings.optimizer == "muon" and _is_matrix(weight)]
-        others = [view for view in self._views.values() if not any(view is matrix for matrix in matrices)]
+        matrices, others = list[Tensor](), list[Tensor]()
+        for weight, view in self._views.items():
+            (matrices if settings.optimizer == "muon" and _is_matrix(weight) else others).append(view)
         decay = settings.weight_decay
         self.members: list[torch.optim.Optimizer] = [
             torch.optim.SGD(others, momentum=0.9, weight_decay=decay, fused=True)
@@ -50,7 +51,8 @@ class Optimizers:
 
     def step(self, rate: float, scaler: torch.amp.GradScaler) -> None:
         for weight, view in self._views.items():
-            view.grad, weight.grad = None if weight.grad is None else _channels_last(weight.grad).contiguous(), None
+            view.grad = None if weight.grad is None else _channels_last(weight.grad).contiguous()
+            weight.grad = None
         for optimizer in self.members:
             optimizer.param_groups[0]["lr"] = rate
             scaler.step(optimizer)

@@ -24,6 +24,7 @@ from slicewise_data.dicom.placement import pixel_to_patient
 from slicewise_data.dicom.stacks import heights
 from slicewise_data.errors import NotApplicableError
 from slicewise_data.files import atomic_path
+from slicewise_data.volume import spacing_of
 
 _ANATOMICAL_STRUCTURE = Code("91723000", "SCT", "Anatomical Structure")
 _TISSUE = Code("85756007", "SCT", "Tissue")
@@ -81,7 +82,7 @@ def _one_segment(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.se
     seg.ContentCreatorName = None
     del seg.SharedFunctionalGroupsSequence[0].SegmentIdentificationSequence
     # Without this, dcmqi takes the slices' thickness for their step.
-    step = float(np.linalg.norm(mask.series.placement.affine[:3, 2]))
+    step = float(spacing_of(mask.series.placement.affine)[2])
     seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = format_number_as_ds(step)
     if "DimensionOrganizationType" in seg:
         del seg.DimensionOrganizationType
