@@ -1,6 +1,7 @@
 """Finding bundles, and the files in them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,7 @@ class Bundle:
             raise InputError(f"{self.config_file('inference')} has no network_def")
         return definition
 
+    @cached_property
     def network_digest(self) -> str:
         """Identifies the function that the network computes, wherever the bundle lies."""
         if self.trained().weights_file.is_file():

@@ -14,9 +14,12 @@ def box_above(array: np.ndarray, threshold: float = 0) -> Box | None:
     footprint = stack.max(axis=0) > threshold
     if not footprint.any():
         return None
-    hits = [footprint.any(axis=1), footprint.any(axis=0)]
-    hits.insert(slowest, stack.max(axis=(1, 2)) > threshold)
-    return tuple(slice(int(hit.argmax()), len(hit) - int(hit[::-1].argmax())) for hit in hits)
+    box = [slice(int(hit.argmax()), len(hit) - int(hit[::-1].argmax())) for hit in map(footprint.any, (1, 0))]
+    first, from_end = (
+        next(index for index, plane in enumerate(planes) if plane.max() > threshold) for planes in (stack, stack[::-1])
+    )
+    box.insert(slowest, slice(first, len(stack) - from_end))
+    return tuple(box)
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -50,6 +53,11 @@ def label_boxes(labels: np.ndarray) -> dict[int, Box]:
         for value, inner in enumerate(ndimage.find_objects(labels[outer].transpose(axes)), start=1)
         if inner is not None
     }
+
+
+def run_starts(values: np.ndarray) -> np.ndarray:
+    """Where each run of equal values in a flat array begins. A mask has far fewer runs than voxels."""
+    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1])
 
 
 def relabel(labels: np.ndarray, mapping: dict[int, int]) -> np.ndarray:

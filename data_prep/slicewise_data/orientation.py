@@ -1,6 +1,7 @@
 """Turning a voxel array, without resampling, so that its axes run to the patient's right, front and head."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,10 @@ class AxisOrder:
     def turn_back(self, array: np.ndarray) -> np.ndarray:
         lead = array.ndim - 3
         return array[self._flips].transpose(*range(lead), *(lead + np.argsort(self.axes)))
+
+    def zeros(self, shape: Sequence[int], dtype: type) -> np.ndarray:
+        """A (z, y, x) array that runs forwards in memory once it is turned back, which speeds up all later steps."""
+        return np.zeros(shape, dtype)[self._flips]
 
     def spacing(self, affine: np.ndarray) -> np.ndarray:
         return spacing_of(affine)[list(self.axes)]

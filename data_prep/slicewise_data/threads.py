@@ -1,6 +1,7 @@
-"""Reading many cases side by side, with a progress bar."""
+"""Work that runs side by side."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -16,5 +17,17 @@ def map_with_progress(function: Callable[[Item], Result], items: Sequence[Item],
     pool = ThreadPoolExecutor(_THREADS)
     try:
         return list(tqdm(pool.map(function, items), title, len(items), leave=False, disable=None))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def made_ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
+    """The same items, none of them None, with up to `count` made in another thread while the caller uses one."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        coming = deque(pool.submit(lambda: next(items, None)) for _ in range(count))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(pool.submit(lambda: next(items, None)))
+            yield item
     finally:
         pool.shutdown(cancel_futures=True)

@@ -2,27 +2,45 @@
 
     python accuracy.py FOLDER DATASET MINUTES ARCH... [-- more options for slicewise train]
 
-FOLDER gets the models and masks. `peer` in place of an ARCH trains a stock MONAI 3D U-Net for the same time.
+FOLDER gets the models and masks; a model that it holds already is used again.
+`peer` in place of an ARCH trains a stock MONAI 3D U-Net for the same time.
 """
 
+import csv
 import sys
+import tempfile
 from pathlib import Path
 
 from measure import SLICEWISE, measure
 
+PEER = Path(__file__).with_name("unet_3d.py")
+
+
+def trained(folder, dataset, minutes, name, options=()):
+    model = folder / name
+    if not model.exists() and name == "peer":
+        measure(PEER, "train", dataset, model, minutes)
+    elif not model.exists():
+        where = ["--dataset_dir", dataset, "--output_dir", model]
+        measure(*SLICEWISE, "train", name, *where, "--minutes", minutes, *options)
+    return model
+
+
+def dice_by_structure(masks, dataset):
+    with tempfile.TemporaryDirectory() as scores:
+        measure(*SLICEWISE, "evaluate", masks, "--dataset_dir", dataset, "--output_dir", scores)
+        with Path(scores, "summary.csv").open() as file:
+            return {line["structure"]: float(line["dice"]) for line in csv.DictReader(file)}
+
 
 def main(folder, dataset, minutes, names, options):
     for name in names:
-        model, masks, scores = (folder / f"{name}{part}" for part in ("", "_masks", "_scores"))
+        model, masks = trained(folder, dataset, minutes, name, options), folder / f"{name}_masks"
         if name == "peer":
-            timing = measure(Path(__file__).with_name("unet_3d.py"), dataset, masks, minutes).printed.split("\n")
+            segmenting = measure(PEER, "predict", dataset, model, masks)
         else:
-            where = ["--dataset_dir", dataset, "--output_dir", model]
-            training = measure(*SLICEWISE, "train", name, *where, "--minutes", minutes, *options)
             segmenting = measure(*SLICEWISE, "segment", model, dataset / "imagesTs", "--output_dir", masks)
-            timing = [f"trained: {training}", f"predicted: {segmenting}"]
-        scored = measure(*SLICEWISE, "evaluate", masks, "--dataset_dir", dataset, "--output_dir", scores)
-        print(name, scored.printed.splitlines()[-1].partition(";")[0], *filter(None, timing), sep="; ", flush=True)
+        print(name, dice_by_structure(masks, dataset), f"segmented in {segmenting}", sep="; ", flush=True)
 
 
 if __name__ == "__main__":

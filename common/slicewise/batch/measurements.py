@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from slicewise_data.boxes import run_starts
 from slicewise_data.volume import LabelMap, Space, Volume
 
 
@@ -19,11 +20,14 @@ def measure(volume: Volume, mask: LabelMap) -> dict[str, float | None]:
     counts, sums = np.zeros(length), np.zeros(length)
     axis = int(np.abs(mask.voxels.strides).argmax())
     for labels, image in zip(np.moveaxis(mask.voxels, axis, 0), np.moveaxis(volume.voxels[0], axis, 0), strict=True):
-        if labels.strides[0] < labels.strides[1]:
+        if abs(labels.strides[0]) < abs(labels.strides[1]):
             labels, image = labels.T, image.T
-        values = labels[inside := labels != 0]
-        counts += np.bincount(values, minlength=length)
-        sums += np.bincount(values, image[inside], length)
+        starts = run_starts(labels := labels.ravel())
+        values, lengths = labels[starts], np.diff(starts, append=len(labels))
+        if len(found := np.flatnonzero(values)):
+            runs, end = slice(found[0], found[-1] + 1), starts[found[-1]] + lengths[found[-1]]
+            counts += np.bincount(values[runs], lengths[runs], length)
+            sums += np.bincount(values[runs], np.add.reduceat(image.ravel()[:end], starts[runs], dtype=float), length)
     unit = mask.voxel_ml if volume.space == "patient" else 1
     figures = [
         figure

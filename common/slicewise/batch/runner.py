@@ -1,6 +1,7 @@
 """A batch on this machine: reading, computing and writing overlap, and every outcome becomes a row."""
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,8 @@ _log = logging.getLogger(__name__)
 _DETAILS = ("output", "patient_id", "study_date", "description")
 # Above this many voxels, a scan has the memory to itself.
 _LARGEST_OVERLAPPED = 150_000_000
+# At Python's usual 5 ms, the thread that feeds the network waits that long behind pydicom after each numpy call.
+_SWITCH_SECONDS = 0.0003
 
 
 def find_scans(source: Path, output: Path, selection: Selection) -> list[Input]:
@@ -53,6 +56,8 @@ class Batch:
             stack.enter_context(exclusive(state))
             remove_partial_files(self.task.output)
             self._reader, self._writer = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
+            stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+            sys.setswitchinterval(_SWITCH_SECONDS)
             self._bar = stack.enter_context(tqdm(total=self.count, unit=" scans", leave=False, disable=None))
             self._stack = stack.pop_all()
         return self
@@ -61,7 +66,8 @@ class Batch:
         self._stack.close()
 
     def loaded(self, inputs: Sequence[Input]) -> Iterator[Work]:
-        ahead: Future[Work] | None = None
+        ahead = self._reader.submit(self.task.load, inputs[0]) if inputs else None
+        self.task.start()
         for item, following in zip(inputs, [*inputs[1:], None], strict=False):
             work = ahead.result() if ahead else self.task.load(item)
             ahead = self._reader.submit(self.task.load, following) if following and not _is_large(work) else None

@@ -57,6 +57,9 @@ class Segmenting(Task):
     def producer(self) -> Producer:
         return Producer(__version__, self.model.identity)
 
+    def start(self) -> None:
+        self.model.load()
+
     def screen(self, item: Input) -> None:
         segmenter.check_modality(item.info.modality if item.info else None, self.model.plan)
 
@@ -66,17 +69,20 @@ class Segmenting(Task):
     def prepare(self, volume: Volume) -> Any:
         return self.model.prepare(volume)
 
-    def compute_result(self, work: Work, volume: Volume) -> tuple[LabelMap, Iterable]:
-        if PROBABILITIES not in self.formats:
-            return self.segment(work.result, volume), ()
-        maps = ProbabilityMaps(self.model.plan)
-        return self.segment(work.result, volume, maps=maps), maps
+    def compute_result(self, work: Work, volume: Volume) -> tuple[Any, Iterable]:
+        maps = ProbabilityMaps(self.model.plan) if PROBABILITIES in self.formats else None
+        return self.infer(work.result, maps), maps or ()
 
-    def segment(self, prepared: Any, volume: Volume, **options: Any) -> LabelMap:
-        return segmenter.finish(self.model.classes(prepared, **options), volume, self.model.plan)
+    def infer(self, prepared: Any, maps: ProbabilityMaps | None) -> Any:
+        return self.model.classes(prepared, maps)
+
+    def finish(self, inferred: Any, volume: Volume) -> LabelMap:
+        return segmenter.finish(inferred, volume, self.model.plan)
 
     def write_results(self, work: Work, volume: Volume) -> Row:
-        (mask, probabilities), series = work.result, work.input.series
+        (inferred, probabilities), series = work.result, work.input.series
+        # Here, clean-up runs beside the next scan's network.
+        mask = self.finish(inferred, volume)
         derived = DerivedMask(series, mask, self.producer) if series else None
         names, refusals = self._mask_names(work.input), []
         for kind, name in names.items():

@@ -54,6 +54,9 @@ class Task(ABC):
         """Changes whenever the task or the input does."""
         return digest(self.identity, item.stamp())
 
+    def start(self) -> None:  # noqa: B027
+        """Get ready to compute, while the first input is read. An error here ends the batch."""
+
     def screen(self, item: Input) -> None:  # noqa: B027
         """Refuse an input, if that can be done before its pixels are read."""
 

@@ -82,7 +82,6 @@ def run_segment(
     else:
         inputs = scans_for(task.model, Path(source).expanduser().resolve(), output_dir, selection)
         if not scheduler:
-            task.model.load()
             return run_batch(task, inputs)
 
     from slicewise.batch.cluster import run_on_cluster

@@ -15,6 +15,7 @@ from slicewise.batch.segmenting import Segmenting, parse_formats, scans_for
 from slicewise.console import one_line_errors
 from slicewise.inference import segmenter
 from slicewise.inference.model import Model
+from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.inference.torch_runtime import TorchPredictor
 from slicewise.transforms.dictionary import with_source
 from slicewise.workflow import as_flag, as_path, as_typed, written
@@ -65,9 +66,13 @@ class _ConfiguredSegmenting(Segmenting):
     def prepare(self, volume: Volume) -> Any:
         return self.evaluator.preprocess({"image": volume})
 
-    def segment(self, prepared: Any, volume: Volume, **options: Any) -> LabelMap:
+    def infer(self, prepared: Any, maps: ProbabilityMaps | None) -> Any:
+        options = {"maps": maps} if maps else {}
         pred = self.evaluator.inferer(prepared["image"][None], self.model.members[0].predict, **options)[0]
-        values = self.evaluator.postprocessing({**prepared, "pred": pred})["pred"].numpy()[0]
+        return {**prepared, "pred": pred}
+
+    def finish(self, inferred: Any, volume: Volume) -> LabelMap:
+        values = self.evaluator.postprocessing(inferred)["pred"].numpy()[0]
         values = values.astype(np.min_scalar_type(max(self.model.labels)), copy=False)
         return LabelMap(values, volume.affine, dict(self.model.labels), header=volume.header)
 
@@ -101,7 +106,6 @@ class VolumeEvaluator(Engine):
         task = _ConfiguredSegmenting(output, self.model, parse_formats(self.formats), self)
         filters = (as_list(as_typed(name, getattr(scans, name))) for name in ("series_description", "series_uid"))
         inputs = scans_for(self.model, source, output, Selection(*filters))  # type: ignore[arg-type]
-        self.model.load()
         for handler in self.handlers:
             handler.attach(self)
         with Batch(task, len(inputs)) as self._batch:

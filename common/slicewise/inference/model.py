@@ -99,7 +99,7 @@ class Model:
     @cached_property
     def identity(self) -> str:
         """Differs between any two models that may give different masks."""
-        networks = [bundle.network_digest() for bundle in self.bundles]
+        networks = [bundle.network_digest for bundle in self.bundles]
         plans = [plan.model_dump(exclude={"widest_mm"}) for plan in self.plans]
         return digest(networks, plans, self.precision, self.flips)
 

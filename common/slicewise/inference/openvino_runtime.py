@@ -37,23 +37,21 @@ class OpenVinoPredictor:
             "ENABLE_CPU_PINNING": False,
         }
         self._queue = ov.AsyncInferQueue(core.compile_model(graph, "CPU", options))
-        self._queue.set_callback(_collect)
         self._lock = threading.Lock()
 
     def __call__(self, tiles: np.ndarray) -> np.ndarray:
-        outputs = np.empty((len(tiles), self._classes, *tiles.shape[2:]), np.float32)
+        starts = range(0, len(tiles), self._batch)
+        outputs = np.empty((len(starts), self._batch, self._classes, *tiles.shape[2:]), np.float32)
         with self._lock:
-            for start in range(0, len(tiles), self._batch):
+            for start, output in zip(starts, outputs, strict=True):
                 batch = tiles[start : start + self._batch]
                 if len(batch) < self._batch:
                     batch = np.resize(batch, (self._batch, *tiles.shape[1:]))
-                self._queue.start_async(batch, outputs[start : start + self._batch])
+                # Writing in place needs no callback, which would hold a core while it waits for the interpreter.
+                self._queue[self._queue.get_idle_request_id()].set_output_tensor(ov.Tensor(output, shared_memory=True))
+                self._queue.start_async(batch)
             self._queue.wait_all()
-        return outputs
-
-
-def _collect(request: ov.InferRequest, target: np.ndarray) -> None:
-    target[:] = request.get_output_tensor().data[: len(target)]
+        return outputs.reshape(-1, *outputs.shape[2:])[: len(tiles)]
 
 
 def cache_folder() -> Path:
@@ -64,7 +62,7 @@ def network_graph(bundle: Bundle, plan: Plan) -> ov.Model:
     """The bundle's network with its softmax, from the cache if it was converted before."""
     if not bundle.weights_file.is_file():
         return ov.Core().read_model(bundle.onnx_file)
-    name = digest(bundle.network_digest(), plan.patch_size, __version__, ov.__version__)
+    name = digest(bundle.network_digest, plan.patch_size, __version__, ov.__version__)
     cached = cache_folder() / f"{name}.xml"
     with contextlib.suppress(RuntimeError, OSError):
         if cached.exists():

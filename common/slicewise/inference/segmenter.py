@@ -8,12 +8,13 @@ import numpy as np
 
 from slicewise.inference.cleanup import clean
 from slicewise.inference.probability_maps import ProbabilityMaps
-from slicewise.inference.sliding import Predictor, likely_classes, probability_slices
+from slicewise.inference.sliding import SLAB_SLICES, Predictor, likely_classes, probability_slices
 from slicewise.plan import AXES, Plan
 from slicewise.transforms.grid import ModelGrid
 from slicewise.transforms.resampling import blend, resize, weighted_slices
 from slicewise_data.boxes import box_shape, relabel
 from slicewise_data.errors import InputError, NotApplicableError
+from slicewise_data.threads import made_ahead
 from slicewise_data.volume import LabelMap, Volume
 
 _MOST_TIMES_WIDER = 3
@@ -92,7 +93,8 @@ def best_classes(
 ) -> np.ndarray:
     """The class map on the scan's own grid."""
     slices, grid = probabilities(prepared, members, flips), prepared.grids[0]
-    return grid.restore(map(likely_classes, maps.keeping(slices, grid) if maps else slices))
+    scores = map(likely_classes, maps.keeping(slices, grid) if maps else slices)
+    return grid.restore(made_ahead(scores, 2 * SLAB_SLICES))
 
 
 def finish(classes: np.ndarray, volume: Volume, plan: Plan) -> LabelMap:

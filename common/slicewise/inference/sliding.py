@@ -14,7 +14,7 @@ from slicewise_data.boxes import Box, box_above, grow, whole
 Predictor = Callable[[np.ndarray], np.ndarray]
 
 _LEAST_OVERLAP = 0.125
-_SLAB_SLICES = 8
+SLAB_SLICES = 8
 # Further planes look only where the first gave some structure at least this probability, and a margin around.
 _WORTH_ANOTHER_LOOK = 0.1
 _MARGIN = 2
@@ -45,7 +45,7 @@ def probability_slices(image: np.ndarray, plan: Plan, predict: Predictor) -> Ite
     """Yield (classes, y, x) probabilities for each z of a prepared image. Only one slab of them exists at a time."""
     depth, height = len(image), plan.patch_size[0]
     if plan.planes == ["axial"]:
-        height = _SLAB_SLICES
+        height = SLAB_SLICES
         starts = list(range(0, depth, height))
     else:
         starts = tile_starts(slice(0, depth), height, depth)
@@ -60,8 +60,8 @@ def probability_slices(image: np.ndarray, plan: Plan, predict: Predictor) -> Ite
         for plane in planes:
             if plane == "axial":
                 # The overlap with the previous slab already holds its axial predictions.
-                for band in range(first + carried.shape[1], last, _SLAB_SLICES):
-                    slab.add(plane, _body_box(image, slice(band, min(band + _SLAB_SLICES, last)), empty))
+                for band in range(first + carried.shape[1], last, SLAB_SLICES):
+                    slab.add(plane, _body_box(image, slice(band, min(band + SLAB_SLICES, last)), empty))
             else:
                 slab.add(plane, _body_box(image, slice(first, last), empty) if plane == planes[0] else slab.found())
         for scores in sums[:, : following - first].swapaxes(0, 1):
@@ -74,7 +74,8 @@ def probability_slices(image: np.ndarray, plan: Plan, predict: Predictor) -> Ite
 
 def likely_classes(probabilities: np.ndarray) -> dict[int, np.ndarray]:
     peaks = probabilities.max(axis=(1, 2))
-    return {int(number): probabilities[number] for number in np.flatnonzero(peaks >= min(_NEGLIGIBLE, peaks.max()))}
+    numbers = np.flatnonzero(peaks >= min(_NEGLIGIBLE, peaks.max()))
+    return dict(zip(numbers.tolist(), probabilities[numbers], strict=True))
 
 
 def count_tiles(shape: Sequence[int], plan: Plan) -> int:
@@ -123,8 +124,8 @@ class _Slab:
         slice_offset, row_offset = (self.first, 0) if plane == "axial" else (0, self.first)
         if plane != "axial":
             rows = [(self.top, self.weights)]
-        for begin in range(box[axis].start, box[axis].stop, _SLAB_SLICES):
-            slices = range(begin, min(begin + _SLAB_SLICES, box[axis].stop))
+        for begin in range(box[axis].start, box[axis].stop, SLAB_SLICES):
+            slices = range(begin, min(begin + SLAB_SLICES, box[axis].stop))
             tiles = list(itertools.product(rows, columns))
             inputs = [cut_tiles(stack, slices, (row, column), self.plan) for (row, _), (column, _) in tiles]
             outputs = np.split(self.predict(np.concatenate(inputs)), len(tiles))

@@ -66,13 +66,13 @@ class ModelGrid:
 
     def restore(self, scores: Iterable[dict[int, np.ndarray]]) -> np.ndarray:
         """The class map on the scan's own grid, from a stream of the model grid's slices."""
-        turned = np.zeros(self.turned_shape, np.uint8)
+        turned = self.order.zeros(self.turned_shape, np.uint8)
         resample_classes(scores, self.shape[0], turned[self.box])
         return self.order.turn_back(turned)
 
     def restore_score(self, slices: Iterable[np.ndarray]) -> np.ndarray:
         """One class's probability on the scan's own grid."""
-        turned = np.zeros(self.turned_shape, np.float32)
+        turned = self.order.zeros(self.turned_shape, np.float32)
         target = turned[self.box]
         for index, parts in enumerate(weighted_slices(slices, self.shape[0], len(target))):
             target[index] = resize(blend(parts), target.shape[1:])

@@ -13,6 +13,9 @@ from slicewise_data.boxes import Box
 
 Taps = list[tuple[int, float]]
 
+# Slices are too small to share out: OpenCV's threads would only spin on cores that the network needs.
+cv2.setNumThreads(1)
+
 
 def resize(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Linear interpolation of a float32 plane, with averaging along an axis that shrinks a lot."""
@@ -67,13 +70,16 @@ def resample_classes(scores: Iterable[dict[int, np.ndarray]], count: int, target
     for plane, parts in zip(target, weighted_slices(scores, count, len(target)), strict=True):
         if not (classes := sorted({number for found, _ in parts for number in found} - {0})):
             continue
-        background, best = _blended(parts, 0), np.zeros(shape, np.float32)
+        background, best, winner = _blended(parts, 0), np.zeros(shape, np.float32), np.zeros(shape, np.uint8)
         for number in classes:
             lead = _blended(parts, number) - background
             if window := _reach(lead > 0, shape):
                 lead = resize(lead, shape)[window]
-                np.copyto(plane[window], number, where=lead > best[window])
+                # Classes come in rising order, so a maximum does the work of a masked assignment, which is slower.
+                np.maximum(winner[window], (lead > best[window]) * np.uint8(number), out=winner[window])
                 np.maximum(best[window], lead, out=best[window])
+        if window := _reach(winner > 0, shape):
+            plane[window] = winner[window]
 
 
 def _blended(parts: Sequence[tuple[dict[int, np.ndarray], float]], number: int) -> np.ndarray:

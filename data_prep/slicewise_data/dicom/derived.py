@@ -9,6 +9,7 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.uid import UID, generate_uid
 
+from slicewise_data.boxes import run_starts
 from slicewise_data.dicom.series import Series
 from slicewise_data.errors import NotApplicableError
 from slicewise_data.volume import LabelMap
@@ -53,9 +54,8 @@ class DerivedMask:
 
     @cached_property
     def values_by_slice(self) -> list[set[int]]:
-        # Only the first pixel of each run is looked at, which is far quicker than counting all.
         rows = (plane.ravel() for plane in self.slices)
-        return [{int(row[0]), *np.unique(row[1:][row[1:] != row[:-1]]).tolist()} - {0} for row in rows]
+        return [set(np.unique(row[run_starts(row)]).tolist()) - {0} for row in rows]
 
     @cached_property
     def context(self) -> Dataset:

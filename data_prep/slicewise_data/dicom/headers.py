@@ -1,5 +1,6 @@
 """The little of each header that sorting an archive needs. Classic and multi-frame images both become frames."""
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,7 +8,9 @@ from typing import Any
 
 import numpy as np
 from pydicom import Dataset
+from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from pydicom.multival import MultiValue
+from pydicom.tag import Tag
 
 from slicewise_data.dicom.sources import Source
 from slicewise_data.errors import InputError
@@ -36,6 +39,7 @@ SEPARATING_TAGS: dict[str, str | None] = {
     "AcquisitionTime": None,
 }
 _VENDOR_B_VALUES = {"GE": (0x0043, 0x1039), "SIEMENS": (0x0019, 0x100C), "PHILIPS": (0x2001, 0x1003)}
+_TAG_OF = functools.cache(Tag)
 IMAGE_MODALITIES = {"CT", "MR", "PT"}
 
 
@@ -179,7 +183,7 @@ def frame_value(header: Dataset, index: int | None, group: str | None, keyword: 
         ):
             if groups.get(group) and keyword in groups[group][0]:
                 return groups[group][0].get(keyword)
-    return header.get(keyword)
+    return _value(header, keyword)
 
 
 def numbers(header: Dataset, index: int | None, group: str, keyword: str, count: int) -> tuple[float, ...]:
@@ -203,7 +207,20 @@ def _separating_value(header: Dataset, index: int | None, keyword: str) -> str:
 
 
 def _text(header: Dataset, keyword: str) -> str:
-    return _as_text(header.get(keyword))
+    return _as_text(_value(header, keyword))
+
+
+def _value(header: Dataset, keyword: str) -> Any:
+    """`header.get`, decoding each distinct value once: the files of a series repeat nearly all of theirs."""
+    element = header.get_item(_TAG_OF(keyword))
+    if isinstance(element, RawDataElement):
+        return _decoded(element._replace(value_tell=0), tuple(np.atleast_1d(header.original_character_set).tolist()))
+    return element and element.value
+
+
+@functools.lru_cache(maxsize=256)
+def _decoded(element: RawDataElement, encodings: tuple[str, ...]) -> Any:
+    return convert_raw_data_element(element, encoding=list(encodings)).value
 
 
 def _as_text(value: Any) -> str:

@@ -1,20 +1,21 @@
 """DICOM SEG, binary, on the source slices.
 
-highdicom builds the object for one segment. Its frames are then repeated for the others and the bits packed here,
+highdicom builds the object for one frame. That frame is then varied for the others and the bits packed here,
 since building thousands of frames one by one takes longer than finding the mask.
 """
 
 import io
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 
 import highdicom as hd
 import numpy as np
 from pydicom import Dataset
+from pydicom.datadict import keyword_dict
 from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_dataset
 from pydicom.sr.coding import Code
-from pydicom.tag import Tag
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian
 from pydicom.valuerep import format_number_as_ds
 
@@ -44,7 +45,7 @@ def write_seg(mask: DerivedMask, path: Path) -> None:
     if byte_count > _LONGEST_VALUE:
         raise NotApplicableError(f"{len(values)} structures on this many slices exceed DICOM's 4 GiB of pixel data")
     segments = [_description(number, value, mask) for number, value in enumerate(values, start=1)]
-    seg = _one_segment(mask, segments[0])
+    seg = _one_frame(mask, segments[0])
     seg.SegmentSequence, seg.NumberOfFrames = segments, len(values) * len(mask.slices)
     seg.Rows, seg.Columns = planes.shape[1:]
     frames = _encoded_frames(seg, mask, len(values))
@@ -55,14 +56,14 @@ def write_seg(mask: DerivedMask, path: Path) -> None:
         file.write(_long_header("PerFrameFunctionalGroupsSequence", b"SQ", len(frames)) + frames)
         file.write(_long_header("PixelData", b"OB", byte_count + byte_count % 2))
         _write_bits(file, planes, mask.values_by_slice, values)
-        file.write(bytes(byte_count % 2))
+        file.truncate(file.tell() + byte_count % 2)
 
 
-def _one_segment(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.seg.Segmentation:
+def _one_frame(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.seg.Segmentation:
     series_uid, instance_uid = mask.uids("SEG")
     seg = hd.seg.Segmentation(
-        source_images=_stand_ins(mask),
-        pixel_array=np.zeros((len(mask.slices), 1, 8), np.uint8),
+        source_images=[_stand_in(mask)],
+        pixel_array=np.zeros((1, 1, 8), np.uint8),
         segmentation_type="BINARY",
         segment_descriptions=[segment],
         series_instance_uid=series_uid,
@@ -95,27 +96,22 @@ def _one_segment(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.se
     return seg
 
 
-def _stand_ins(mask: DerivedMask) -> list[Dataset]:
-    """Each source frame as a small classic image whose UID ends in its number.
+def _stand_in(mask: DerivedMask) -> Dataset:
+    """The first source frame as a small classic image, since highdicom does not take part of a multi-frame one."""
+    frames, image = mask.series.frames, Dataset()
+    image.update(mask.context)
+    del image.SOPClassUID
+    image.SOPClassUID, image.SOPInstanceUID, image.Modality = CTImageStorage, "2.25.0", mask.series.info.modality
+    image.SeriesInstanceUID, image.Rows, image.Columns = mask.series.info.uid, 1, 8
+    image.ImagePositionPatient = _decimals(frames[0].position)
+    image.ImageOrientationPatient = _decimals(frames[0].orientation)
+    image.PixelSpacing = _decimals(frames[0].pixel_spacing)
+    image.SliceThickness = format_number_as_ds(frames[0].thickness or float(np.median(np.diff(heights(frames)))))
+    return image
 
-    highdicom takes neither part of a multi-frame image nor orientations that differ in their last digits.
-    """
-    frames, images = mask.series.frames, []
-    thickness = frames[0].thickness or float(np.median(np.diff(heights(frames))))
-    shared = Dataset()
-    shared.update(mask.context)
-    del shared.SOPClassUID
-    shared.SOPClassUID, shared.Modality = CTImageStorage, mask.series.info.modality
-    shared.SeriesInstanceUID, shared.Rows, shared.Columns = mask.series.info.uid, 1, 8
-    shared.ImageOrientationPatient = [format_number_as_ds(value) for value in frames[0].orientation]
-    shared.PixelSpacing = [format_number_as_ds(value) for value in frames[0].pixel_spacing]
-    shared.SliceThickness = format_number_as_ds(thickness)
-    for number, (frame, (row, column)) in enumerate(zip(frames, mask.series.placement.corners, strict=True)):
-        position = pixel_to_patient(frame)[:3] @ (-column, -row, 0, 1)
-        images.append(image := Dataset({element.tag: element for element in shared}))
-        image.SOPInstanceUID = f"2.25.{number}"
-        image.ImagePositionPatient = [format_number_as_ds(value) for value in position]
-    return images
+
+def _decimals(values: Iterable[float]) -> list[str]:
+    return [format_number_as_ds(value) for value in values]
 
 
 def _description(number: int, value: int, mask: DerivedMask) -> hd.seg.SegmentDescription:
@@ -139,24 +135,26 @@ def _description(number: int, value: int, mask: DerivedMask) -> hd.seg.SegmentDe
 
 
 def _encoded_frames(seg: Dataset, mask: DerivedMask, segments: int) -> bytes:
-    """The per-frame groups for all segments, from highdicom's groups for one. Frames follow the slices' order."""
-    by_slice = {}
-    for groups in seg.PerFrameFunctionalGroupsSequence:
-        source = groups.DerivationImageSequence[0].SourceImageSequence[0]
-        number = int(source.ReferencedSOPInstanceUID.rpartition(".")[2])
-        source.update(mask.reference(number))
-        if mask.series.placement.corners.any():
-            source.SpatialLocationsPreserved = "NO"
-        by_slice[number] = [
-            _encoded(**{key: groups[key].value}) for key in ("DerivationImageSequence", "PlanePositionSequence")
-        ]
+    """The per-frame groups for all segments, from highdicom's groups for one frame. Frames follow the slices' order."""
+    derivation, placement = seg.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0], mask.series.placement
+    method = _encoded(item(DerivationCodeSequence=derivation.DerivationCodeSequence))
+    relation = item(
+        SpatialLocationsPreserved="NO" if placement.corners.any() else "YES",
+        PurposeOfReferenceCodeSequence=derivation.SourceImageSequence[0].PurposeOfReferenceCodeSequence,
+    )
+    purpose, by_slice = _encoded(relation), []
+    for number, (frame, (row, column)) in enumerate(zip(mask.series.frames, placement.corners, strict=True)):
+        source = _sequence("SourceImageSequence", _encoded(mask.reference(number)) + purpose)
+        position = _encoded(item(ImagePositionPatient=_decimals(pixel_to_patient(frame)[:3] @ (-column, -row, 0, 1))))
+        by_slice.append(
+            (_sequence("DerivationImageSequence", source + method), _sequence("PlanePositionSequence", position))
+        )
     items = []
     for segment in range(1, segments + 1):
-        identification = _encoded(SegmentIdentificationSequence=[item(ReferencedSegmentNumber=segment)])
-        for number, (derivation, position) in sorted(by_slice.items()):
-            indices = struct.pack("<HH2sHII", 0x0020, 0x9157, b"UL", 8, segment, number + 1)
-            content = _long_header("FrameContentSequence", b"SQ", len(indices) + 8) + _as_item(indices)
-            items.append(_as_item(derivation + content + position + identification))
+        identification = _sequence("SegmentIdentificationSequence", _encoded(item(ReferencedSegmentNumber=segment)))
+        for number, (origin, place) in enumerate(by_slice, start=1):
+            indices = struct.pack("<HH2sHII", 0x0020, 0x9157, b"UL", 8, segment, number)
+            items.append(_as_item(origin + _sequence("FrameContentSequence", indices) + place + identification))
     return b"".join(items)
 
 
@@ -165,22 +163,27 @@ def _write_bits(file: io.BufferedWriter, planes: np.ndarray, held: list[set[int]
     size, left_over = planes[0].size, np.zeros(0, bool)
     for value in values:
         for plane, present in zip(planes, held, strict=True):
-            if size % 8 == 0:
-                file.write(
-                    np.packbits(plane == value, bitorder="little").data if value in present else bytes(size // 8)
-                )
-                continue
-            bits = np.concatenate([left_over, plane.ravel() == value])
-            bits, left_over = np.split(bits, [len(bits) - len(bits) % 8])
-            file.write(np.packbits(bits, bitorder="little").data)
+            if size % 8:
+                bits = np.concatenate([left_over, plane.ravel() == value])
+                bits, left_over = np.split(bits, [len(bits) - len(bits) % 8])
+                file.write(np.packbits(bits, bitorder="little").data)
+            elif value in present:
+                file.write(np.packbits(plane == value, bitorder="little").data)
+            else:
+                # What is skipped reads as zeros, and takes neither time nor disk space.
+                file.seek(size // 8, io.SEEK_CUR)
     file.write(np.packbits(left_over, bitorder="little").data)
 
 
-def _encoded(**attributes: object) -> bytes:
+def _encoded(dataset: Dataset) -> bytes:
     buffer = DicomBytesIO()
     buffer.is_little_endian, buffer.is_implicit_VR = True, False
-    write_dataset(buffer, item(**attributes))
+    write_dataset(buffer, dataset)
     return buffer.getvalue()
+
+
+def _sequence(keyword: str, only_item: bytes) -> bytes:
+    return _long_header(keyword, b"SQ", len(only_item) + 8) + _as_item(only_item)
 
 
 def _as_item(content: bytes) -> bytes:
@@ -188,4 +191,4 @@ def _as_item(content: bytes) -> bytes:
 
 
 def _long_header(keyword: str, vr: bytes, length: int) -> bytes:
-    return struct.pack("<HH2sHI", Tag(keyword).group, Tag(keyword).element, vr, 0, length)
+    return struct.pack("<HH2sHI", *divmod(keyword_dict[keyword], 0x10000), vr, 0, length)

@@ -86,7 +86,10 @@ def _rescaled(stored: np.ndarray, dataset: Dataset, index: int | None, is_ct: bo
     if dataset.get("ModalityLUTSequence"):
         values = apply_modality_lut(stored, dataset).astype(np.int32)
     elif stored.dtype.kind != "f" and stored.itemsize <= 2 and slope == 1 and intercept.is_integer():
-        values = np.add(stored, int(intercept), dtype=np.int32)
+        extremes = np.array([0, stored.min(), stored.max()]) + int(intercept)
+        kind = np.int16 if _fits_int16(extremes) else np.int64
+        # A cast that wraps round comes right again, as the sum fits.
+        values = np.add(stored, int(intercept), dtype=kind, casting="unsafe")
     else:
         values = stored * slope + intercept
     if isinstance(padding := dataset.get("PixelPaddingValue"), int):
@@ -99,7 +102,9 @@ def _rescaled(stored: np.ndarray, dataset: Dataset, index: int | None, is_ct: bo
 
 
 def _fits_int16(values: np.ndarray) -> bool:
-    return values.dtype.kind != "f" and _INT16.min <= values.min() and values.max() <= _INT16.max
+    return values.dtype == np.int16 or (
+        values.dtype.kind != "f" and _INT16.min <= values.min() and values.max() <= _INT16.max
+    )
 
 
 def _cause(error: Exception) -> str:
