@@ -33,6 +33,12 @@ def grow(box: Box, margins: Sequence[int], shape: Sequence[int]) -> Box:
     )
 
 
+def enclosing(*boxes: Box | None) -> Box:
+    """The smallest box around those given. Around none, it is empty."""
+    given = [box for box in boxes if box] or [(slice(0, 0),) * 3]
+    return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*given, strict=True))
+
+
 def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(side.stop - side.start for side in box)
 

@@ -7,8 +7,10 @@ from monai import metrics
 from scipy import ndimage, stats
 from support import reoriented, rows, save_nifti, slicewise, voxels
 
+from slicewise import load
 from slicewise.evaluation.metrics import bootstrap, score_structure
 from slicewise_data import phantom
+from slicewise_data.files import write_json
 
 
 @pytest.mark.parametrize("shape", [(30, 24, 14), (40, 33, 1)])
@@ -18,7 +20,7 @@ def test_metrics_agree_with_monai_on_anisotropic_voxels(shape, seed):
     field, noise = (ndimage.gaussian_filter(random.normal(size=shape), 2) for _ in range(2))
     probability = (1 / (1 + np.exp(-30 * (field + 0.6 * noise)))).astype(np.float32)
     truth, guess = field > 0, probability > 0.5
-    ours = score_structure(truth, guess, spacing, 2.0, probability=probability)
+    ours = score_structure(truth, guess, spacing, 2.0, probabilities=zip(probability, truth, strict=True))
 
     pair = [torch.from_numpy(mask).squeeze(-1)[None, None] for mask in (guess, truth)]
     options = {"include_background": True, "spacing": spacing[: pair[0].ndim - 2].tolist()}
@@ -85,6 +87,28 @@ def test_model_scores_equal_those_of_its_saved_masks_and_probabilities(model, da
     )
     liver = voxels(tmp_path / "masks/unseen_20.probabilities/probability_1.nii.gz")
     assert np.median(liver[voxels(tmp_path / "masks/unseen_20.nii.gz") == 1]) > 0.8
+
+
+def test_ignored_voxels_count_in_no_score(model, tmp_path):
+    image, labels = phantom.abdomen(20)
+    # Shifted, so that the model is often wrong; the ignored slab cuts through the liver and the air around the body.
+    drawn = np.roll(labels.voxels, 9, axis=1)
+    drawn[:, :, 20:] = 5
+    save_nifti(image.voxels[0], image.affine, tmp_path / "data/imagesTr/a_0000.nii.gz")
+    save_nifti(drawn, image.affine, tmp_path / "data/labelsTr/a.nii.gz")
+    names = {"background": 0, **{name: value for value, name in labels.names.items()}, "ignore": 5}
+    write_json(tmp_path / "data/dataset.json", {"channel_names": {0: "CT"}, "labels": names, "file_ending": ".nii.gz"})
+    slicewise("evaluate", model, "--dataset_dir", tmp_path / "data", "--output_dir", tmp_path).succeeded()
+
+    mask, maps = load(model).segment_with_probabilities(image)
+    truth, guess, liver = (array[:, :, :20] for array in (drawn == 1, mask.voxels == 1, dict(maps)[1]))
+    expected = {
+        "dice": 2 * (truth & guess).sum() / (truth.sum() + guess.sum()),
+        "accuracy": (truth == guess).mean(),
+        "auc": stats.mannwhitneyu(liver[truth], liver[~truth]).statistic / (truth.sum() * (~truth).sum()),
+    }
+    row = rows(tmp_path / "scores.csv")[0]
+    assert {name: float(row[name]) for name in expected} == pytest.approx(expected, abs=2e-4)
 
 
 def test_compare_trains_all_five_and_names_one(dataset, tmp_path):

@@ -96,7 +96,7 @@ def test_ensemble_of_models_with_different_plans(model, dataset, tmp_path):
     slicewise("train", "s_mlp", "--dataset_dir", dataset, "--output_dir", tmp_path / "coarse", *options).succeeded()
     image = phantom.abdomen(61)[0]
     both, first, second = (
-        next(api.load(bundles).segment_with_probabilities(image)[1])[1]
+        dict(api.load(bundles).segment_with_probabilities(image)[1])[1]
         for bundles in ([model, tmp_path / "coarse"], model, tmp_path / "coarse")
     )
     assert np.abs(both - (first + second) / 2).mean() < 0.4 * np.abs(first - second).mean()

@@ -1,13 +1,15 @@
 """Where the masks to be scored come from: a model, or a folder that any tool wrote."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from slicewise.inference.model import Model
+from slicewise.inference.probability_maps import Pairs
 from slicewise_data import formats
 from slicewise_data.datasets import Case
 from slicewise_data.datasets.pairing import NameIndex, named
@@ -16,8 +18,8 @@ from slicewise_data.structures import merge_structures, on_grid_of
 from slicewise_data.text import name_key
 from slicewise_data.volume import LabelMap, Volume
 
-# A mask, and the probability maps of its label values in rising order, if there are any.
-Prediction = tuple[LabelMap, Iterator[tuple[int, np.ndarray]]]
+# A mask, and a function from the drawn labels to each value's probabilities beside them, where there are any.
+Prediction = tuple[LabelMap, Callable[[np.ndarray], Iterator[tuple[int, Pairs]]] | None]
 
 
 class Predictions(Protocol):
@@ -37,7 +39,8 @@ class ModelPredictions:
         return " + ".join(bundle.root.name for bundle in self.model.bundles)
 
     def of(self, case: Case, image: Volume, labels: Mapping[int, str]) -> Prediction:
-        return self.model.segment_with_probabilities(image)
+        mask, maps = self.model.segment_with_probabilities(image)
+        return mask, maps.beside
 
 
 class FolderPredictions:
@@ -56,7 +59,7 @@ class FolderPredictions:
         keys = {name_key(name) for name in labels.values()}
         if structures := [path for path in in_folder if name_key(formats.stem_of(path)) in keys]:
             masks = ((formats.stem_of(path), _read(path, image).voxels) for path in structures)
-            return merge_structures(masks, image.shape, image.affine), iter(())
+            return merge_structures(masks, image.shape, image.affine), None
         found = (
             self._by_path.find(case.name)
             or self._by_name.find(case.name)
@@ -67,17 +70,17 @@ class FolderPredictions:
             raise InputError(
                 f"{len(found)} masks in {self.subject} have this case's name" if found else "there is no mask for it"
             )
-        return _read(found[0], image), self._probabilities(case, image, labels)
+        return _read(found[0], image), partial(self._probabilities, case, labels)
 
-    def _probabilities(self, case: Case, image: Volume, labels: Mapping[int, str]) -> Iterator[tuple[int, np.ndarray]]:
+    def _probabilities(self, case: Case, labels: Mapping[int, str], drawn: np.ndarray) -> Iterator[tuple[int, Pairs]]:
         beside = [*self._by_folder.find(f"{case.name}.probabilities"), *self._by_folder.find(case.name)]
         for value in sorted(labels):
             for path in beside:
                 if (
                     path.name == f"probability_{value}.nii.gz"
-                    and (volume := formats.read_volume(path)).shape == image.shape
+                    and (volume := formats.read_volume(path)).shape == drawn.shape
                 ):
-                    yield value, volume.voxels[0]
+                    yield value, zip(volume.voxels[0].T, drawn.T, strict=True)
 
 
 def _read(path: Path, image: Volume) -> LabelMap:

@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from slicewise.evaluation.metrics import METRICS, bootstrap, score_structure
 from slicewise.evaluation.predictions import ModelPredictions, Predictions
+from slicewise.inference.probability_maps import Pairs
 from slicewise.reports.overlays import three_planes
 from slicewise.reports.pages import render
-from slicewise_data.boxes import relabel
+from slicewise_data.boxes import enclosing, label_boxes, relabel
 from slicewise_data.datasets import Case, Dataset
 from slicewise_data.errors import InputError, SlicewiseError, UsageError, describe
 from slicewise_data.files import write_csv, write_text
@@ -133,11 +134,8 @@ def _score_case(case: Case, predictions: Predictions, labels: Mapping[int, str],
     try:
         mask, probabilities = predictions.of(case, image, labels)
     except (SlicewiseError, OSError) as error:
-        mask, probabilities, scores.error = (
-            LabelMap(np.zeros(image.shape, np.uint8), image.affine),
-            iter(()),
-            describe(error),
-        )
+        mask, probabilities = LabelMap(np.zeros(image.shape, np.uint8), image.affine), None
+        scores.error = describe(error)
     own_values = {name_key(name): value for value, name in mask.names.items()}
     # Of named structures, `truth` lists only those that were drawn in this case.
     pending = {
@@ -146,19 +144,30 @@ def _score_case(case: Case, predictions: Predictions, labels: Mapping[int, str],
 
     shown = LabelMap(relabel(mask.voxels, {own: value for own, value in pending.items() if own > 0}), image.affine)
 
-    def score(own: int, probability: np.ndarray | None) -> None:
+    drawn, predicted = label_boxes(truth.voxels), label_boxes(shown.voxels)
+
+    def score(own: int, pairs: Pairs | None) -> None:
         value = pending.pop(own)
-        guess = mask.voxels == own if own > 0 else np.zeros(image.shape, bool)
-        figures = score_structure(truth.voxels == value, guess, image.spacing, tolerance, truth.ignored, probability)
+        box = enclosing(drawn.get(value), predicted.get(value))
+        masks = truth.voxels[box] == value, shown.voxels[box] == value
+        parts = pairs and (_counted(probability, part, value) for probability, part in pairs)
+        figures = score_structure(*masks, image.spacing, tolerance, truth.ignored, parts, (box, image.shape))
         scores.rows.append({"case": case.name, "structure": labels[value], **figures})
 
-    for own, probability in probabilities:
+    marked = truth.voxels if truth.ignored is None else np.where(truth.ignored, np.int32(-1), truth.voxels)
+    for own, pairs in probabilities(marked) if probabilities else ():
         if own in pending:
-            score(own, probability)
+            score(own, pairs)
     for own in list(pending):
         score(own, None)
     scores.picture = three_planes(image, shown, reference=truth)
     return scores
+
+
+def _counted(probability: np.ndarray, marked: np.ndarray, value: int) -> tuple[np.ndarray, np.ndarray]:
+    """Probabilities and truth without the ignored voxels, which are marked below zero."""
+    kept = marked >= 0 if marked.min() < 0 else ...
+    return probability[kept], marked[kept] == value
 
 
 def _summary(name: str, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

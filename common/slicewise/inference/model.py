@@ -40,13 +40,11 @@ class Model:
         volume = as_volume(scan)
         return segmenter.finish(self.classes(self.prepare(volume)), volume, self.plan)
 
-    def segment_with_probabilities(
-        self, scan: str | Path | Volume
-    ) -> tuple[LabelMap, Iterator[tuple[int, np.ndarray]]]:
+    def segment_with_probabilities(self, scan: str | Path | Volume) -> tuple[LabelMap, ProbabilityMaps]:
         """The mask, and each label value with its probability map. Each map is made when it is asked for."""
         volume = as_volume(scan)
         maps = ProbabilityMaps(self.plan)
-        return segmenter.finish(self.classes(self.prepare(volume), maps), volume, self.plan), iter(maps)
+        return segmenter.finish(self.classes(self.prepare(volume), maps), volume, self.plan), maps
 
     def load(self) -> "Model":
         """Read and compile now, so that a fault in the model is not blamed on the first scan."""

@@ -1,12 +1,15 @@
 """Probability maps on the scan's own grid, made one at a time from a temporary file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from tempfile import TemporaryFile
 
 import numpy as np
 
 from slicewise.plan import Plan
 from slicewise.transforms.grid import ModelGrid
+
+# Parts of a probability map, each with the same part of a label map.
+Pairs = Iterable[tuple[np.ndarray, np.ndarray]]
 
 
 class ProbabilityMaps:
@@ -25,4 +28,13 @@ class ProbabilityMaps:
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
         for value, number in self._plan.class_of.items():
-            yield value, self._grid.restore_score(plane.astype(np.float32) for plane in self._kept[number])
+            yield value, self._grid.restore_score(self._slices(number))
+
+    def beside(self, labels: np.ndarray) -> Iterator[tuple[int, Pairs]]:
+        """Each map in slices, paired with those of `labels`, so that none is ever whole. What is left out is 0."""
+        cropped = np.ascontiguousarray(self._grid.order.turn(labels)[self._grid.box])
+        for value, number in self._plan.class_of.items():
+            yield value, zip(self._grid.scores_in_box(self._slices(number)), cropped, strict=True)
+
+    def _slices(self, number: int) -> Iterator[np.ndarray]:
+        return (plane.astype(np.float32) for plane in self._kept[number])

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from slicewise_data.anatomy import colour_of
-from slicewise_data.boxes import box_above, grow, whole
+from slicewise_data.boxes import box_above, enclosing, grow, whole
 from slicewise_data.orientation import AxisOrder
 from slicewise_data.volume import BODY_THRESHOLD_HU, LabelMap, Volume
 
@@ -28,9 +28,7 @@ def three_planes(volume: Volume, labels: LabelMap, window: Window = None, refere
     if is_ct and (tissue := box_above(image[0, ::2, ::4, ::4], BODY_THRESHOLD_HU)):
         body = tuple(slice(side.start * step, side.stop * step) for side, step in zip(tissue, (2, 4, 4), strict=True))
         # A mask outside the body is just what the viewer must not miss.
-        for box in filter(None, (found, None if guide is mask else box_above(mask))):
-            body = tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(body, box, strict=True))
-        body = grow(body, [4] * 3, mask.shape)
+        body = grow(enclosing(body, found, None if guide is mask else box_above(mask)), [4] * 3, mask.shape)
     panels = []
     for axis in range(1 if is_picture else 3):
         index = _richest(guide[found], axis) + found[axis].start if found else mask.shape[axis] // 2

@@ -1,6 +1,6 @@
 """The model's grid for one scan: turned to (z, y, x), cropped to the body and resampled to the plan's spacing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,12 +70,16 @@ class ModelGrid:
         resample_classes(scores, self.shape[0], turned[self.box])
         return self.order.turn_back(turned)
 
+    def scores_in_box(self, slices: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """One class's probability for each slice of the turned and cropped scan."""
+        depth, *sides = box_shape(self.box)
+        return (resize(blend(parts), sides) for parts in weighted_slices(slices, self.shape[0], depth))
+
     def restore_score(self, slices: Iterable[np.ndarray]) -> np.ndarray:
         """One class's probability on the scan's own grid."""
         turned = self.order.zeros(self.turned_shape, np.float32)
-        target = turned[self.box]
-        for index, parts in enumerate(weighted_slices(slices, self.shape[0], len(target))):
-            target[index] = resize(blend(parts), target.shape[1:])
+        for target, plane in zip(turned[self.box], self.scores_in_box(slices), strict=True):
+            target[:] = plane
         return self.order.turn_back(turned)
 
 
