@@ -13,8 +13,7 @@ from torch import Tensor
 from slicewise.bundle import Bundle
 from slicewise.inference.torch_runtime import read_weights
 from slicewise.networks import build_network
-from slicewise.plan import Plan
-from slicewise.planning import check_plan_overrides
+from slicewise.plan_overrides import check_plan_overrides, overridden
 from slicewise.training.publish import TrainedModel, check_destination, publish, usage_hint
 from slicewise.transforms.windows import parse_windows
 from slicewise_data.errors import InputError, UsageError
@@ -85,7 +84,7 @@ def import_checkpoint(
     fields["labels"] = dict(enumerate(labels or [f"label_{value}" for value in range(1, classes)], start=1))
     if "window" in overrides:
         fields["channels"] = [{"window": window} for window in parse_windows(overrides["window"])]
-    plan = Plan.parse(fields | {key: value for key, value in overrides.items() if key != "window"}, "plan field")
+    plan = overridden(fields, overrides)
     if plan.in_channels != options["in_channels"]:
         raise UsageError(
             f"the plan gives {plan.in_channels} input channel(s), but the checkpoint takes {options['in_channels']}"

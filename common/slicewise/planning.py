@@ -1,6 +1,5 @@
 """Derives a plan from a data set's fingerprints. Every rule is general; none knows a particular data set."""
 
-import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from slicewise.plan import AXES, Plan
+from slicewise.plan_overrides import check_plan_overrides, overridden
+from slicewise.symmetry import Symmetry
 from slicewise.transforms.windows import parse_windows
-from slicewise_data.errors import unknown_name
 from slicewise_data.fingerprint import Fingerprint, StructurePrint, body_threshold
 from slicewise_data.orientation import THICK_SLICE_RATIO
 from slicewise_data.survey import Survey
@@ -49,22 +49,21 @@ class Planner:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
     reasons: list[str] = field(default_factory=list)
-    _has_left_and_right: bool = False
 
     def derive(self) -> Plan:
         check_plan_overrides(self.overrides)
         self.fields = {"labels": self.survey.labels, "space": self.prints[0].space}
         self._intensities()
-        self._symmetry()
+        symmetry = Symmetry.of(self.prints)
+        self._flips(symmetry)
         self._resolution()
-        self._slicing()
+        self._slicing(symmetry)
         if self.fields["space"] == "patient":
             self.fields["widest_mm"] = round(float(np.sqrt(self._extents()[:, 1:].prod(axis=1).max())), 1)
         return self._plan()
 
     def _plan(self) -> Plan:
-        chosen = {key: value for key, value in self.overrides.items() if key != "window"}
-        return Plan.parse({"patch_size": (32, 32), **self.fields, **chosen}, "plan field")
+        return overridden({"patch_size": (32, 32), **self.fields}, self.overrides)
 
     def _decide(self, reason: str, **fields: Any) -> None:
         self.fields.update(fields)
@@ -125,27 +124,10 @@ class Planner:
         narrow = around(ranges[widths <= 4 * max(widths.min(), 50)], 1, 2)
         return [wide, narrow] if 3 * (narrow[1] - narrow[0]) < wide[1] - wide[0] else [wide]
 
-    def _symmetry(self) -> None:
-        """An axis may be flipped when no structure keeps to one side of the body, or of another structure."""
-        structures = self._structures()
-        lopsided = np.zeros(3, bool)
-        for found in structures.values():
-            lopsided |= _keeps_to_one_side([s.centre for s in found], np.median([s.spread for s in found], axis=0))
-        for one, other in itertools.combinations(structures, 2):
-            pairs = [
-                (p.structures[one], p.structures[other]) for p in self.prints if {one, other} <= p.structures.keys()
-            ]
-            if pairs:
-                offsets = np.array([a.centre - b.centre for a, b in pairs])
-                spread = np.median([(a.spread + b.spread) / 2 for a, b in pairs], axis=0)
-                apart = _keeps_to_one_side(offsets, spread)
-                lopsided |= apart
-                distance = np.abs(np.median(offsets, axis=0))
-                alike = 0.5 < np.median([a.voxels / b.voxels for a, b in pairs]) < 2
-                self._has_left_and_right |= bool(apart[2] and alike and distance[2] > 2 * distance[:2].max())
+    def _flips(self, symmetry: Symmetry) -> None:
         # In a patient, up and front are never interchangeable, wherever the labels lie.
         candidates = (1, 2) if self.fields["space"] == "picture" else (2,)
-        flips = [AXES[axis] for axis in candidates if not lopsided[axis]]
+        flips = [AXES[axis] for axis in candidates if not symmetry.lopsided[axis]]
         reason = (
             f"Flips along {', '.join(flips)}: the labels are symmetric."
             if flips
@@ -206,7 +188,7 @@ class Planner:
         cropped = self._plan().body_threshold is not None
         return np.array([np.multiply(p.body_shape if cropped else p.shape, p.spacing) for p in self.prints])
 
-    def _slicing(self) -> None:
+    def _slicing(self, symmetry: Symmetry) -> None:
         plan = self._plan()
         size = np.median(self._extents(), axis=0) / plan.spacing
         if plan.slice_size:
@@ -221,7 +203,7 @@ class Planner:
             compact = size.min() >= 24 and size.max() <= min(1.5 * self.budget.patch_side, _LARGEST_MULTI_PLANE_SIDE)
             if compact and 0.8 <= ratio <= 1.25 and plan.space == "patient" and not plan.slice_size:
                 # A sagittal slice does not show which side it is from.
-                planes = ["axial", "coronal"] if self._has_left_and_right else ["axial", "coronal", "sagittal"]
+                planes = ["axial", "coronal"] if symmetry.has_left_and_right else ["axial", "coronal", "sagittal"]
         self._decide(f"Planes: {', '.join(planes)}.", planes=planes)
         self._decide(f"Neighbouring slices on each side: {neighbours}.", neighbours=neighbours)
         if self._plan().planes != ["axial"]:
@@ -233,30 +215,12 @@ class Planner:
         self._decide(f"Patches of {patch[0]} x {patch[1]} pixels.", patch_size=patch)
 
 
-def check_plan_overrides(overrides: Mapping[str, Any]) -> None:
-    known = {*Plan.model_fields, "window"} - {"format_version", "labels", "space", "image_channels"}
-    for key in overrides.keys() - known:
-        raise unknown_name("plan field", key, known)
-    if "window" in overrides:
-        parse_windows(overrides["window"])
-    # A stand-in with room for any channel and label lets wrong values be refused before the data is read.
-    stand_in = {"labels": {1: ""}, "modality": "", "image_channels": 1000, "channels": [{}], "patch_size": (32, 32)}
-    checkable = {key: value for key, value in overrides.items() if key not in ("window", "keep_largest", "closing")}
-    Plan.parse({**stand_in, **checkable}, "plan field")
-
-
 def _modality(name: str, unstated: str) -> str:
     """Data sets name channels freely: `CT`, `MRI`, `T2`, `FLAIR`, `PET`."""
     name = name_key(str(name)).upper()
     if name in ("PET", "PT", "SUV"):
         return "PT"
     return "CT" if name in ("CT", "CTA", "CBCT") else "US" if name == "US" else "MR" if name[:2] == "MR" else unstated
-
-
-def _keeps_to_one_side(offsets: Any, spread: np.ndarray) -> np.ndarray:
-    """Per axis, whether the offsets mostly share a sign and are large beside the structure's own size."""
-    agreement = np.abs(np.sign(offsets).mean(axis=0))
-    return (agreement > 0.6) & (np.abs(np.median(offsets, axis=0)) > 0.5 * spread)
 
 
 def _multiple_of_16(length: float) -> int:

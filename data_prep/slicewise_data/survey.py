@@ -36,6 +36,12 @@ class Survey:
                 )
         return notes
 
+    def one_piece(self) -> list[int]:
+        """The labels that are a single piece in nearly every case that has them."""
+        cases = [print_.structures for print_ in self.prints.values()]
+        found = {value: [case[value].is_one_piece for case in cases if value in case] for value in self.labels}
+        return [value for value, pieces in found.items() if pieces and sum(pieces) >= 0.95 * len(pieces)]
+
     def raise_problems(self) -> None:
         if self.problems:
             lines = "".join(f"\n  {case}: {cause}" for case, cause in self.problems)

@@ -1,5 +1,7 @@
 """What each command does with its options."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,22 +73,21 @@ def run_segment(
 
     task = Segmenting(output_dir.resolve(), Model(models, **runtime), parse_formats(formats))
     selection = Selection(as_list(series_description), as_list(series_uid))
+    units: list[Any]
     if is_url(source):
         from slicewise.batch.remote import find_remote_series, run_remote_batch
 
-        remote = find_remote_series(task, source, selection, as_list(study_uid), study_date, as_list(store))
-        if not scheduler:
-            return run_remote_batch(task, remote)
+        run: Callable = run_remote_batch
+        units = find_remote_series(task, source, selection, as_list(study_uid), study_date, as_list(store))
     elif study_uid or study_date or store:
         raise UsageError("--study_uid, --study_date and --store go with a DICOMweb URL")
     else:
-        inputs = scans_for(task.model, Path(source).expanduser().resolve(), output_dir, selection)
-        if not scheduler:
-            return run_batch(task, inputs)
+        run, units = run_batch, scans_for(task.model, Path(source).expanduser().resolve(), output_dir, selection)
+    if scheduler:
+        from slicewise.batch.cluster import run_on_cluster
 
-    from slicewise.batch.cluster import run_on_cluster
-
-    return run_on_cluster(task, remote if is_url(source) else inputs, scheduler)
+        run = partial(run_on_cluster, address=scheduler)
+    run(task, units)
 
 
 def run_evaluate(models: list[str], dataset_dir: Path, output_dir: Path, tolerance_mm: float, **runtime: Any) -> None:

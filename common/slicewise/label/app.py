@@ -9,8 +9,9 @@ from monailabel.tasks.activelearning.random import Random
 
 from slicewise import __version__
 from slicewise.console import one_line_errors
-from slicewise.label.datastores import DicomFolderStore, FolderStore, PacsStore
+from slicewise.label.datastores import FolderStore
 from slicewise.label.models import ServedModel
+from slicewise.label.series_stores import DicomFolderStore, PacsStore
 from slicewise.label.tasks import Inference, MostUncertain, Training
 from slicewise_data.formats import format_of
 from slicewise_data.inputs import find_inputs

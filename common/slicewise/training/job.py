@@ -16,23 +16,24 @@ import torch
 from slicewise import __version__
 from slicewise.bundle import Bundle
 from slicewise.inference.sliding import count_tiles
-from slicewise.inference.torch_runtime import TorchPredictor, choose_device, load_network
+from slicewise.inference.torch_runtime import choose_device
 from slicewise.networks import build_network
 from slicewise.networks.base import SliceNetwork
 from slicewise.networks.imagenet import initialise_from_imagenet
 from slicewise.plan import Plan
-from slicewise.planning import Budget, Planner, check_plan_overrides
-from slicewise.training import finetune
+from slicewise.plan_overrides import check_plan_overrides
+from slicewise.planning import Budget, Planner
+from slicewise.training import finetune, verdict
 from slicewise.training.cache import CachedCase, cache_cases
 from slicewise.training.engine import SliceTrainer
 from slicewise.training.monitor import Monitor
 from slicewise.training.processes import Processes, joined
-from slicewise.training.publish import TrainedModel, check_destination, publish, usage_hint, work_folder
+from slicewise.training.publish import TrainedModel, check_destination, publish, work_folder
 from slicewise.training.resume import Checkpoints
 from slicewise.training.sampling import PatchBatches
 from slicewise.training.selection import WeightSelection
 from slicewise.training.settings import Settings
-from slicewise.training.validation import Scores, Validator
+from slicewise.training.validation import Validator
 from slicewise_data.datasets import Case, Dataset
 from slicewise_data.datasets.splits import split
 from slicewise_data.errors import InputError, SlicewiseError, UsageError
@@ -46,7 +47,6 @@ _CLOSING_SECONDS = 4.0
 _BATCH_SIZES = {"cpu": 8, "cuda": 16}
 # With no limit given, a run lasts this many passes over the slices, within these numbers of steps.
 _PASSES, _FEWEST_STEPS, _MOST_STEPS = 100, 4000, 40_000
-_POOR_DICE = 0.5
 
 
 @dataclass
@@ -138,11 +138,12 @@ class TrainingJob:
             outcome = selection.final()
         if outcome:
             weights, scores = outcome
-            plan = self._with_cleanup(plan, scores, surveyed)
-            facts = self._facts(trainer, plan, scores, len(training))
-            if self._is_improvement(plan, scores, validator, processes.device):
+            cleanup = scores.helpful_cleanup(surveyed.one_piece())
+            plan = plan.model_copy(update={key: cleanup[key] for key in cleanup.keys() - self.plan_overrides.keys()})
+            facts = verdict.facts(trainer, plan, scores, len(training), self.began, self.dataset.credit)
+            if not self.to_beat or verdict.beats(self.to_beat, plan, scores, validator, processes.device):
                 publish(TrainedModel(self.template, definition, plan, weights, facts, self.choices), self.output)
-                self._report(facts)
+                verdict.report(facts, self.output)
         checkpoints.discard()
         if trainer.diverged:
             kept = "the best weights before that were kept" if outcome else "no model was written"
@@ -205,50 +206,3 @@ class TrainingJob:
         if not settings.finetune:
             network.set_priors(batches.log_shares())
         return SliceTrainer(network, batches, settings, processes, self.inferer, total, epoch_steps)
-
-    def _with_cleanup(self, plan: Plan, scores: Scores, surveyed: Survey) -> Plan:
-        prints = surveyed.prints.values()
-        one_piece = [
-            value
-            for value in plan.labels
-            if np.mean([p.structures[value].is_one_piece for p in prints if value in p.structures] or [False]) >= 0.95
-        ]
-        helpful = scores.helpful_cleanup(one_piece)
-        return plan.model_copy(
-            update={key: values for key, values in helpful.items() if key not in self.plan_overrides}
-        )
-
-    def _is_improvement(self, plan: Plan, scores: Scores, validator: Validator, device: torch.device) -> bool:
-        if (current := self.to_beat) is None:
-            return True
-        same_cases, current_plan = replace(validator, cases=validator.cases[: scores.cases]), current.plan()
-        before = same_cases(current_plan, TorchPredictor(load_network(current), device)).mean(current_plan)
-        if scores.mean(plan) < before:
-            _log.info("Kept the current model: its Dice is %.3f, the new one's %.3f.", before, scores.mean(plan))
-        return scores.mean(plan) >= before
-
-    def _facts(self, trainer: SliceTrainer, plan: Plan, scores: Scores, training_cases: int) -> dict[str, Any]:
-        waiting = trainer.seconds_for_data / max(trainer.seconds_for_data + trainer.seconds_for_steps, 1e-9)
-        given = {"licence": self.settings.licence, "credit": self.settings.credit}
-        return {
-            "mean_dice": round(scores.mean(plan), 4),
-            "dice": {plan.labels[value]: round(dice, 4) for value, dice in scores.by_label(plan).items()},
-            "training_cases": training_cases,
-            "validation_cases": scores.cases,
-            "steps": trainer.steps,
-            "batch_size": trainer.batches.size,
-            "minutes": round((time.monotonic() - self.began) / 60, 1),
-            "device": trainer.device.type,
-            "precision": str(trainer.dtype).removeprefix("torch."),
-            "share_waiting_for_data": round(waiting, 3),
-            "parameters": sum(parameter.numel() for parameter in trainer.network.parameters()),
-            **self.dataset.credit,
-            **{key: text for key, text in given.items() if text},
-        }
-
-    def _report(self, facts: Mapping[str, Any]) -> None:
-        by_structure = ", ".join(f"{name} {dice:.3f}" for name, dice in facts["dice"].items())
-        _log.info("Validation Dice %.3f on %d case(s): %s", facts["mean_dice"], facts["validation_cases"], by_structure)
-        if poor := [name for name, dice in facts["dice"].items() if dice < _POOR_DICE]:
-            _log.warning("Do not rely on it for %s: train for longer or on more cases.", ", ".join(poor))
-        _log.info("Wrote %s. %s", self.output, usage_hint(self.output))
