@@ -30,8 +30,6 @@ ORGANS = {2: phantom.ORGANS[:1], 14: (*phantom.ORGANS, *_SMALLER_ORGANS), 100: _
 
 def write_scans(folder):
     """`nifti` and `dicom` hold the same five scans, `one` the first, and `long` five times that one end to end."""
-    if (folder / "long").exists():
-        return
     for name in ("nifti", "one", "long"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     for seed in range(COUNT):

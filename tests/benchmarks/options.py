@@ -3,12 +3,12 @@
 python options.py DATASET "MODEL" "MODEL --precision float32" "MODEL --flips" "MODEL_A MODEL_B"
 """
 
-import csv
 import shlex
 import sys
 import tempfile
 from pathlib import Path
 
+from accuracy import dice_by_structure
 from measure import SLICEWISE, measure
 
 
@@ -19,9 +19,7 @@ def row(dataset, words, scratch):
     # The first run converts the networks.
     for source, output in ((min(scans.iterdir()), "first"), (scans, "masks")):
         run = measure(*SLICEWISE, "segment", *models, source, *options, "--output_dir", scratch / output)
-    measure(*SLICEWISE, "evaluate", scratch / "masks", "--dataset_dir", dataset, "--output_dir", scratch)
-    with (scratch / "summary.csv").open() as file:
-        scores = ", ".join(f"{line['structure']} {float(line['dice']):.4f}" for line in csv.DictReader(file))
+    scores = ", ".join(f"{name} {dice:.4f}" for name, dice in dice_by_structure(scratch / "masks", dataset).items())
     return f"| {' '.join(words)} | {run} | {scores} |"
 
 

@@ -37,9 +37,6 @@ def reading(scratch):
 def scanning(scratch):
     uid = measure("-c", PHANTOM, scratch / "small", 16, 16, 100).printed.strip().encode()
     files = [path.read_bytes() for path in (scratch / "small").iterdir()]
-    print(f"--help: {measure(*SLICEWISE, '--help').seconds:.2f} s")
-    converting = measure(*SLICEWISE, "convert", scratch / "small", "--output_dir", scratch / "converted")
-    print(f"convert, 100 small slices: {converting.seconds:.2f} s")
     for series in range(1000):
         (folder := scratch / "tree" / str(series // 100) / str(series)).mkdir(parents=True)
         for number, content in enumerate(files):
