@@ -1,5 +1,6 @@
 """Bounding boxes and voxel counts, computed without full-size temporary arrays."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -59,6 +60,12 @@ def label_boxes(labels: np.ndarray) -> dict[int, Box]:
         for value, inner in enumerate(ndimage.find_objects(labels[outer].transpose(axes)), start=1)
         if inner is not None
     }
+
+
+def joint_boxes(one: np.ndarray, other: np.ndarray) -> defaultdict[int, Box]:
+    """The box of each value in two label maps together; an empty one for a value in neither."""
+    first, second = label_boxes(one), label_boxes(other)
+    return defaultdict(enclosing, {value: enclosing(first.get(value), second.get(value)) for value in first | second})
 
 
 def run_starts(values: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from slicewise.reports.pages import render
 from slicewise.training.job import TrainingJob
 from slicewise.training.publish import check_destination
 from slicewise.workflow import configured_trainer
+from slicewise_data.boxes import joint_boxes
 from slicewise_data.datasets.splits import split
 from slicewise_data.errors import InputError, SlicewiseError, describe
 from slicewise_data.files import atomic_path, write_csv, write_text
@@ -142,7 +143,8 @@ class _Entrant:
         mask = self.model.segment(volume).voxels
         self.volumes, self.seconds = self.volumes + 1, self.seconds + time.perf_counter() - began
         mask = mask if truth.ignored is None else np.where(truth.ignored, 0, mask)
-        scores = [score for value in values if (score := dice(truth.voxels == value, mask == value)) is not None]
+        boxes = {value: box for value, box in joint_boxes(truth.voxels, mask).items() if value in values}
+        scores = [dice(truth.voxels[box] == value, mask[box] == value) or 0.0 for value, box in boxes.items()]
         self.dice += [float(np.mean(scores))] if scores else []
 
     def row(self) -> dict[str, Any]:

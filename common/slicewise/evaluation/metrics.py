@@ -1,7 +1,7 @@
 """Overlap and surface metrics for one structure, and bootstrap intervals."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import cv2
@@ -112,7 +112,7 @@ def _surface(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:
 def _area_under_roc(parts: Iterable[tuple[np.ndarray, np.ndarray]], total: int, drawn: int) -> float:
     """Counted in fine bins: sorting a whole volume would take gigabytes."""
     everywhere, positives = np.zeros((2, _AUC_BINS))
-    for probability, truth in parts:
+    for probability, truth in _joined(parts):
         # The top bits of a float32 order it just as its value does, with steps that are finest near zero.
         top = probability.astype(np.float32, copy=False).view(np.int32) >> 14
         bins = top.clip(0, _AUC_BINS - 1).astype(np.uint16)
@@ -123,3 +123,15 @@ def _area_under_roc(parts: Iterable[tuple[np.ndarray, np.ndarray]], total: int, 
     positives[0] += drawn - positives.sum()
     negatives = everywhere - positives
     return float((positives * (np.cumsum(negatives) - negatives / 2)).sum() / drawn / (total - drawn))
+
+
+def _joined(parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> Iterator[Iterator[np.ndarray]]:
+    """The same voxels in parts that outnumber the bins, whose clearing would otherwise take most of the time."""
+    held, size = [], 0
+    for probability, truth in parts:
+        held.append((probability.ravel(), truth.ravel()))
+        if (size := size + truth.size) >= 4 * _AUC_BINS:
+            yield map(np.concatenate, zip(*held, strict=True))
+            held, size = [], 0
+    if held:
+        yield map(np.concatenate, zip(*held, strict=True))

@@ -14,7 +14,7 @@ from slicewise.evaluation.predictions import ModelPredictions, Predictions
 from slicewise.inference.probability_maps import Pairs
 from slicewise.reports.overlays import three_planes
 from slicewise.reports.pages import render
-from slicewise_data.boxes import enclosing, label_boxes, relabel
+from slicewise_data.boxes import joint_boxes, relabel
 from slicewise_data.datasets import Case, Dataset
 from slicewise_data.errors import InputError, SlicewiseError, UsageError, describe
 from slicewise_data.files import write_csv, write_text
@@ -144,11 +144,11 @@ def _score_case(case: Case, predictions: Predictions, labels: Mapping[int, str],
 
     shown = LabelMap(relabel(mask.voxels, {own: value for own, value in pending.items() if own > 0}), image.affine)
 
-    drawn, predicted = label_boxes(truth.voxels), label_boxes(shown.voxels)
+    boxes = joint_boxes(truth.voxels, shown.voxels)
 
     def score(own: int, pairs: Pairs | None) -> None:
         value = pending.pop(own)
-        box = enclosing(drawn.get(value), predicted.get(value))
+        box = boxes[value]
         masks = truth.voxels[box] == value, shown.voxels[box] == value
         parts = pairs and (_counted(probability, part, value) for probability, part in pairs)
         figures = score_structure(*masks, image.spacing, tolerance, truth.ignored, parts, (box, image.shape))

@@ -50,7 +50,7 @@ class VolumeInferer(Inferer):
         predict = TorchPredictor(network, inputs.device) if isinstance(network, torch.nn.Module) else network
         members = [segmenter.Member(self.model.plan, predict)]
         classes = segmenter.best_classes(prepared, members, self.model.flips, kwargs.get("maps"))
-        return with_source(classes.copy("K")[None, None], source.volume)
+        return with_source(classes[None, None], source.volume)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from slicewise.inference.sliding import Predictor
 from slicewise.plan import Plan
 from slicewise.training.cache import classes_of
 from slicewise.transforms.grid import IGNORED
-from slicewise_data.boxes import box_above, grow
+from slicewise_data.boxes import grow, joint_boxes
 from slicewise_data.datasets import Case
 from slicewise_data.survey import read_as
 
@@ -73,22 +73,18 @@ class Validator:
                 best = int((turn(drawn) > 0).sum(axis=(1, 2)).argmax())
                 image, truth, guess = (turn(array)[best].copy() for array in (volume.voxels[0], drawn, predicted))
                 scores.example = image, truth, guess
-            box = box_above(np.maximum(drawn, predicted))
-            for value, number in plan.class_of.items() if box else ():
-                if value not in self.uncontoured.get(case.name, ()) and (
-                    row := _dice_row(drawn[box], predicted[box], number)
-                ):
-                    scores.dice[value].append(row)
+            boxes = joint_boxes(drawn, predicted)
+            for value, number in plan.class_of.items():
+                if number in boxes and value not in self.uncontoured.get(case.name, ()):
+                    box = grow(boxes[number], [1] * 3, drawn.shape)
+                    scores.dice[value].append(_dice_row(drawn[box], predicted[box], number))
             scores.cases += 1
             slowest = max(slowest, time.monotonic() - began)
         return scores
 
 
-def _dice_row(drawn: np.ndarray, predicted: np.ndarray, number: int) -> list[float] | None:
-    if (box := box_above((drawn == number) | (predicted == number))) is None:
-        return None
-    box = grow(box, [1] * 3, drawn.shape)
-    truth, guess, counted = drawn[box] == number, predicted[box] == number, drawn[box] != IGNORED
+def _dice_row(drawn: np.ndarray, predicted: np.ndarray, number: int) -> list[float]:
+    truth, guess, counted = drawn == number, predicted == number, drawn != IGNORED
     largest = largest_piece(guess)
-    variants = [guess, largest, *(mask | (closed(mask) & (predicted[box] == 0)) for mask in (guess, largest))]
+    variants = [guess, largest, *(mask | (closed(mask) & (predicted == 0)) for mask in (guess, largest))]
     return [dice(truth, mask & counted) or 0.0 for mask in variants]
