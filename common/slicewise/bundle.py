@@ -46,6 +46,10 @@ class Bundle:
         return self.root / "models" / "model.pt"
 
     @property
+    def scores_file(self) -> Path:
+        return self.root / "docs" / "scores.json"
+
+    @property
     def onnx_file(self) -> Path:
         """Only in what `slicewise export` wrote."""
         return self.root / "models" / "model.onnx"

@@ -16,6 +16,8 @@ from slicewise.bundle import Bundle
 from slicewise.training.losses import segmentation_loss
 from slicewise.training.optimizers import Muon, learning_rate
 from slicewise.training.settings import Settings
+from slicewise.workflow import configured_trainer
+from slicewise_data import phantom
 
 
 @pytest.fixture
@@ -237,3 +239,16 @@ def test_muon_evens_out_a_gradient_of_any_size_and_never_overshoots(shape, dtype
     singular_values = torch.linalg.svdvals(torch.stack(weights).flatten(2))
     assert singular_values.max() < 1.3 and singular_values[:10].min() > 0.6
     assert (weights[0] * gradient).sum() < 0
+
+
+def test_a_misnumbered_label_does_not_cost_the_model_that_learns_in_place(model, dataset, tmp_path):
+    own = shutil.copytree(model, tmp_path / "model")
+    labels = phantom.abdomen(20)[1]
+    # Each organ has the value of one on the other side, so that the old and the new model both score 0.
+    save_nifti(np.array([0, 2, 1, 4, 3], np.uint8)[labels.voxels], labels.affine, tmp_path / "swapped.nii.gz")
+    trainer = configured_trainer(own, None, own)
+    trainer.output_dir, trainer.settings = None, {"steps": 2}
+    trainer.dataset.data = [{role: dataset / f"{role}sTr/phantom_000.nii.gz" for role in ("image", "label")}]
+    trainer.validation.data = [{"image": dataset / "imagesTs/unseen_20.nii.gz", "label": tmp_path / "swapped.nii.gz"}]
+    trainer.run()
+    assert (own / "models/model.pt").read_bytes() == (model / "models/model.pt").read_bytes()

@@ -52,11 +52,7 @@ class Model:
         return self
 
     def prepare(self, volume: Volume) -> Prepared:
-        prepared = segmenter.prepare(volume, self.plans)
-        if not self.any_size:
-            for grid, plan in zip(prepared.grids, self.plans, strict=True):
-                segmenter.check_width(volume, grid, plan)
-        return prepared
+        return segmenter.prepare(volume, self.plans, self.any_size)
 
     def probabilities(self, prepared: Prepared) -> Iterator[np.ndarray]:
         return segmenter.probabilities(prepared, self.members, self.flips)

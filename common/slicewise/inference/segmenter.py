@@ -59,7 +59,7 @@ def check_applicable(volume: Volume, plan: Plan) -> None:
         raise NotApplicableError("it has no negative value, so it is not in Hounsfield units, but the model is for CT")
 
 
-def check_width(volume: Volume, grid: ModelGrid, plan: Plan) -> None:
+def _check_width(volume: Volume, grid: ModelGrid, plan: Plan) -> None:
     """A model trained on crops has never seen the rest of the body, and finds its structures all over it."""
     width = np.sqrt(np.prod((box_shape(grid.box) * grid.order.spacing(volume.affine))[1:]))
     if plan.widest_mm and width > _MOST_TIMES_WIDER * plan.widest_mm:
@@ -69,11 +69,13 @@ def check_width(volume: Volume, grid: ModelGrid, plan: Plan) -> None:
         )
 
 
-def prepare(volume: Volume, plans: Sequence[Plan]) -> Prepared:
+def prepare(volume: Volume, plans: Sequence[Plan], any_size: bool) -> Prepared:
     for plan in plans:
         check_applicable(volume, plan)
     first = ModelGrid.of(volume, plans[0])
     grids = [first, *(ModelGrid.of(volume, plan, first.box) for plan in plans[1:])]
+    for grid, plan in () if any_size else zip(grids, plans, strict=True):
+        _check_width(volume, grid, plan)
     return Prepared(grids, [grid.image(volume, plan) for grid, plan in zip(grids, plans, strict=True)])
 
 

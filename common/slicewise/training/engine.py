@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import math
 import os
 import time
@@ -53,6 +54,8 @@ class SliceTrainer(Engine):
         epoch_steps: int,
     ) -> None:
         super().__init__(lambda _, batches: self._step(batches))
+        # Ignite's lines on epochs would crowd out ours, of which MONAI Label shows the last few.
+        self.logger.setLevel(logging.WARNING)
         self.batches, self.settings, self.processes, self.inferer = batches, settings, processes, inferer
         self.total_steps, self.epoch_steps = total_steps, epoch_steps
         self.device = processes.device

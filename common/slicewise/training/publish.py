@@ -81,7 +81,7 @@ def _write(model: TrainedModel, bundle: Bundle) -> None:
         write_json(bundle.config_file(name), config | (model.choices if name == "train" else {}))
     write_json(bundle.config_file("metadata"), _metadata(model))
     write_json(bundle.config_file("plan"), model.plan.model_dump(mode="json"))
-    write_json(bundle.root / "docs" / "scores.json", model.facts)
+    write_json(bundle.scores_file, model.facts)
     details = {"plan": model.plan, "facts": model.facts, "network": network_name(model.definition)}
     write_text(bundle.root / "docs" / "README.md", render("model_card.md", **details))
     write_text(bundle.root / "LICENSE", render("model_licence.txt", **details))

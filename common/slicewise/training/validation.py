@@ -65,7 +65,7 @@ class Validator:
             if (began := time.monotonic()) + slowest > deadline and scores.cases:
                 break
             volume, labels = read_as(case, plan.labels)
-            prepared = segmenter.prepare(volume, [plan])
+            prepared = segmenter.prepare(volume, [plan], any_size=True)
             predicted = segmenter.best_classes(prepared, [segmenter.Member(plan, predict)])
             drawn = classes_of(labels, plan)
             if scores.example is None:

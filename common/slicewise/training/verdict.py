@@ -15,12 +15,24 @@ from slicewise.plan import Plan
 from slicewise.training.engine import SliceTrainer
 from slicewise.training.publish import usage_hint
 from slicewise.training.validation import Scores, Validator
+from slicewise_data.files import read_json
 
 _log = logging.getLogger(__name__)
 _POOR_DICE = 0.5
+_LEAST_SHARE_OF_RECORDED = 0.5
 
 
 def beats(current: Bundle, plan: Plan, scores: Scores, validator: Validator, device: torch.device) -> bool:
+    recorded = read_json(current.scores_file).get("mean_dice", 0) if current.scores_file.is_file() else 0
+    # Against wrong labels both models score next to nothing, and chance would pick between them.
+    if scores.mean(plan) < _LEAST_SHARE_OF_RECORDED * recorded:
+        _log.warning(
+            "Kept the current model: the new one's Dice of %.3f is far below the %.3f that it once validated at. "
+            "Check that the labels have the model's names or values, or train for longer.",
+            scores.mean(plan),
+            recorded,
+        )
+        return False
     same_cases, current_plan = replace(validator, cases=validator.cases[: scores.cases]), current.plan()
     before = same_cases(current_plan, TorchPredictor(load_network(current), device)).mean(current_plan)
     if scores.mean(plan) < before:
