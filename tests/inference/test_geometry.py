@@ -66,7 +66,7 @@ def test_tiling_and_resampling_shift_nothing(shape, spacing, planes, neighbours,
     plan = Plan(labels={1: "ball"}, modality="CT", channels=[{"window": (0, 1)}], patch_size=(32, 48), **fields)
     centre = np.multiply(shape, (0.4, 0.55, 0.45))
     ball = sum((grid - at) ** 2 for grid, at in zip(np.indices(shape), centre, strict=True)) < 64
-    prepared = segmenter.prepare(api.Volume(ball.astype(np.float32), np.diag([-1, 1, 1, 1])), [plan])
+    prepared = segmenter.prepare(api.Volume(ball.astype(np.float32), np.diag([-1, 1, 1, 1])), [plan], any_size=True)
     mask = segmenter.best_classes(prepared, [segmenter.Member(plan, thresholding(plan))]) == 1
     assert dice(mask, ball) > 0.94
     assert np.argwhere(mask).mean(axis=0) == pytest.approx(np.argwhere(ball).mean(axis=0), abs=0.15)
