@@ -10,6 +10,8 @@ from slicewise.transforms.grid import ModelGrid
 
 # Parts of a probability map, each with the same part of a label map.
 Pairs = Iterable[tuple[np.ndarray, np.ndarray]]
+# The rest of a float32 up to 1 fits 16 bits. float16 is about as exact, but numpy converts tiny values to it slowly.
+_DROPPED_BITS = 14
 
 
 class ProbabilityMaps:
@@ -21,9 +23,9 @@ class ProbabilityMaps:
     def keeping(self, slices: Iterator[np.ndarray], grid: ModelGrid) -> Iterator[np.ndarray]:
         self._grid = grid
         with TemporaryFile() as file:
-            self._kept = np.memmap(file, np.float16, "w+", shape=(self._plan.out_channels, *grid.shape))
+            self._kept = np.memmap(file, np.uint16, "w+", shape=(self._plan.out_channels, *grid.shape))
         for index, scores in enumerate(slices):
-            self._kept[:, index] = scores
+            self._kept[:, index] = (scores.view(np.int32) + 2 ** (_DROPPED_BITS - 1)) >> _DROPPED_BITS
             yield scores
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
@@ -37,4 +39,4 @@ class ProbabilityMaps:
             yield value, zip(self._grid.scores_in_box(self._slices(number)), cropped, strict=True)
 
     def _slices(self, number: int) -> Iterator[np.ndarray]:
-        return (plane.astype(np.float32) for plane in self._kept[number])
+        return ((plane.astype(np.int32) << _DROPPED_BITS).view(np.float32) for plane in self._kept[number])
