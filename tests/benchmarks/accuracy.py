@@ -2,8 +2,7 @@
 
     python accuracy.py FOLDER DATASET MINUTES ARCH... [-- more options for slicewise train]
 
-FOLDER gets the models and masks; a model that it holds already is used again.
-`peer` in place of an ARCH trains a stock MONAI 3D U-Net for the same time.
+FOLDER gets the models and masks. `peer` in place of an ARCH trains a stock MONAI 3D U-Net for the same time.
 """
 
 import csv
@@ -16,14 +15,12 @@ from measure import SLICEWISE, measure
 PEER = Path(__file__).with_name("unet_3d.py")
 
 
-def trained(folder, dataset, minutes, name, options=()):
-    model = folder / name
-    if not model.exists() and name == "peer":
+def train(name, dataset, model, minutes, options=()):
+    if name == "peer":
         measure(PEER, "train", dataset, model, minutes)
-    elif not model.exists():
+    else:
         where = ["--dataset_dir", dataset, "--output_dir", model]
         measure(*SLICEWISE, "train", name, *where, "--minutes", minutes, *options)
-    return model
 
 
 def dice_by_structure(masks, dataset):
@@ -35,7 +32,8 @@ def dice_by_structure(masks, dataset):
 
 def main(folder, dataset, minutes, names, options):
     for name in names:
-        model, masks = trained(folder, dataset, minutes, name, options), folder / f"{name}_masks"
+        model, masks = folder / name, folder / f"{name}_masks"
+        train(name, dataset, model, minutes, options)
         if name == "peer":
             segmenting = measure(PEER, "predict", dataset, model, masks)
         else:

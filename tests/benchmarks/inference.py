@@ -76,7 +76,10 @@ def memory_row(folder, network, classes):
 
 
 def head_neck_rows(folder, dataset):
-    peer, model = (accuracy.trained(folder / "head_neck", dataset, 10, name) for name in ("peer", "s_mlp"))
+    peer, model = folder / "head_neck/peer", folder / "head_neck/s_mlp"
+    for path in (peer, model):
+        if not path.exists():
+            accuracy.train(path.name, dataset, path, 10)
     scans = dataset / "imagesTs"
     with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
         seconds = measure(accuracy.PEER, "predict", dataset, peer, theirs).seconds
