@@ -16,8 +16,7 @@ def check_plan_overrides(overrides: Mapping[str, Any]) -> None:
         parse_windows(overrides["window"])
     # A stand-in with room for any channel and label lets wrong values be refused before the data is read.
     stand_in = {"labels": {1: ""}, "modality": "", "image_channels": 1000, "channels": [{}], "patch_size": (32, 32)}
-    checkable = {key: value for key, value in overrides.items() if key not in ("window", "keep_largest", "closing")}
-    Plan.parse({**stand_in, **checkable}, "plan field")
+    overridden(stand_in, {key: value for key, value in overrides.items() if key not in ("keep_largest", "closing")})
 
 
 def overridden(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> Plan:

@@ -100,7 +100,7 @@ def find_remote_series(
 
 
 def run_remote_batch(task: Segmenting, remote: Sequence[RemoteSeries]) -> None:
-    task.model.load()
+    task.start()
     with Batch(task, len(remote)) as batch:
         for series in remote:
             for work in series.run(task):

@@ -23,21 +23,22 @@ _LEAST_SHARE_OF_RECORDED = 0.5
 
 
 def beats(current: Bundle, plan: Plan, scores: Scores, validator: Validator, device: torch.device) -> bool:
+    dice = scores.mean(plan)
     recorded = read_json(current.scores_file).get("mean_dice", 0) if current.scores_file.is_file() else 0
     # Against wrong labels both models score next to nothing, and chance would pick between them.
-    if scores.mean(plan) < _LEAST_SHARE_OF_RECORDED * recorded:
+    if dice < _LEAST_SHARE_OF_RECORDED * recorded:
         _log.warning(
             "Kept the current model: the new one's Dice of %.3f is far below the %.3f that it once validated at. "
             "Check that the labels have the model's names or values, or train for longer.",
-            scores.mean(plan),
+            dice,
             recorded,
         )
         return False
     same_cases, current_plan = replace(validator, cases=validator.cases[: scores.cases]), current.plan()
     before = same_cases(current_plan, TorchPredictor(load_network(current), device)).mean(current_plan)
-    if scores.mean(plan) < before:
-        _log.info("Kept the current model: its Dice is %.3f, the new one's %.3f.", before, scores.mean(plan))
-    return scores.mean(plan) >= before
+    if dice < before:
+        _log.info("Kept the current model: its Dice is %.3f, the new one's %.3f.", before, dice)
+    return dice >= before
 
 
 def facts(
