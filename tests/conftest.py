@@ -9,7 +9,7 @@ from filelock import FileLock
 from hypothesis import settings
 from support import slicewise, unavailable, write_study
 
-from slicewise_data import phantom
+from slicewise_data.datasets import phantom
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -16,8 +16,9 @@ import pydicom
 import pytest
 
 from slicewise.cli import main
-from slicewise_data import phantom
-from slicewise_data.volume import LabelMap, Volume
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
+from slicewise_data.datasets import phantom
 
 ARCHITECTURES = ["swin_unet", "acsnet", "s_mlp", "cdca_deeplab"]
 # Settings for a run that only has to finish.
@@ -119,11 +120,11 @@ def edit(folder, change):
         dataset.save_as(path)
 
 
-def write_annotated(folder, image: Volume, labels: LabelMap, seed, kind="rtstruct"):
+def write_annotated(folder, image: Volume, labels: Structures, seed, kind="rtstruct"):
+    from slicewise_data.datasets.inputs import find_inputs
     from slicewise_data.dicom.derived import DerivedMask, Producer
     from slicewise_data.dicom.rtstruct_writer import write_rtstruct
     from slicewise_data.dicom.seg_writer import write_seg
-    from slicewise_data.inputs import find_inputs
 
     phantom.write_series(image, folder, seed)
     (item,) = find_inputs(folder)

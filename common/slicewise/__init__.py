@@ -3,27 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from slicewise.privacy import disable_telemetry
+from slicewise.system.privacy import disable_telemetry
 
 disable_telemetry()
 
 if TYPE_CHECKING:
+    from slicewise.inference.mask import Mask
     from slicewise.inference.model import Model, load
     from slicewise.workflow import train
-    from slicewise_data.errors import SlicewiseError
-    from slicewise_data.volume import LabelMap, Volume
+    from slicewise_data.core.errors import SlicewiseError
+    from slicewise_data.core.structures import Structures
+    from slicewise_data.core.volume import Volume
 
-__version__ = "0.2.0"
-__all__ = ["LabelMap", "Model", "SlicewiseError", "Volume", "load", "train"]
+__version__ = "0.3.0"
+__all__ = ["Mask", "Model", "SlicewiseError", "Structures", "Volume", "load", "train"]
 
 # Imported on first use, so that the command line starts at once and inference does not wait for torch.
 _HOMES = {
     "load": "slicewise.inference.model",
     "Model": "slicewise.inference.model",
     "train": "slicewise.workflow",
-    "Volume": "slicewise_data.volume",
-    "LabelMap": "slicewise_data.volume",
-    "SlicewiseError": "slicewise_data.errors",
+    "Volume": "slicewise_data.core.volume",
+    "Structures": "slicewise_data.core.structures",
+    "Mask": "slicewise.inference.mask",
+    "SlicewiseError": "slicewise_data.core.errors",
 }
 
 

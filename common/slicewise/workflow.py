@@ -11,9 +11,9 @@ from typing import Any, Protocol, TypeVar
 
 from monai.bundle import ConfigParser, ConfigWorkflow
 
-from slicewise.bundle import Bundle
-from slicewise.console import one_line_errors, process_start, show_messages
-from slicewise_data.errors import UsageError, unknown_name
+from slicewise.store.bundle import Bundle
+from slicewise.system.console import one_line_errors, process_start, show_messages
+from slicewise_data.core.errors import UsageError, unknown_name
 
 T = TypeVar("T")
 # Sections that take any key, and are checked by what reads them.
@@ -147,7 +147,7 @@ def _is_same_component(one: Any, other: Any) -> bool:
     return isinstance(one, dict) and isinstance(other, dict) and one.get("_target_") == other.get("_target_")
 
 
-def _running(kind: type[T]) -> T | None:
+def _running[T](kind: type[T]) -> T | None:
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), kind):
         frame = frame.f_back

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 from measure import SLICEWISE, measure
 
-from slicewise_data import phantom
-from slicewise_data.files import write_json
+from slicewise_data.core.files import write_json
+from slicewise_data.datasets import phantom
 from slicewise_data.formats.nifti import write_array
 
 SHAPE, COUNT = (512, 512, 200), 5

@@ -23,9 +23,9 @@ import requests
 from interfaces import NAMES, bundle, command, run, through_each
 from measure import SLICEWISE, Run, measure, print_table
 
-from slicewise.bundle import SHIPPED
-from slicewise_data import phantom
-from slicewise_data.files import write_json
+from slicewise.store.bundle import SHIPPED
+from slicewise_data.core.files import write_json
+from slicewise_data.datasets import phantom
 
 # The number of scans, the shape that is drawn, and how often it is repeated end to end.
 SIZES = {"small": (2, (80, 80, 40), 1), "many": (300, (64, 64, 32), 1), "long": (2, (512, 512, 200), 10)}

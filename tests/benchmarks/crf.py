@@ -12,10 +12,10 @@ import numpy as np
 from pydensecrf import densecrf, utils
 
 import slicewise
-from slicewise.evaluation.metrics import dice
+from slicewise.metrics.scores import dice
 from slicewise_data.datasets import open_dataset
 from slicewise_data.datasets.splits import split
-from slicewise_data.survey import read_as
+from slicewise_data.datasets.survey import read_as
 
 
 def refined(image, probabilities, reach, weight):

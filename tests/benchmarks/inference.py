@@ -18,8 +18,8 @@ import accuracy
 from interfaces import NAMES, calls, command, run, through_each
 from measure import SLICEWISE, measure, print_table
 
-from slicewise.bundle import Bundle
-from slicewise_data import phantom
+from slicewise.store.bundle import Bundle
+from slicewise_data.datasets import phantom
 
 STOCK = Path(__file__).with_name("stock_pipeline.py")
 # Prints the seconds that the network alone needs for the tiles of a folder's scans.

@@ -14,15 +14,15 @@ from pathlib import Path
 from measure import SLICEWISE, measure
 
 TIMED = "import sys, time, pathlib; {0}; began = time.perf_counter(); {1}; print(time.perf_counter() - began)"
-OURS = TIMED.format("from slicewise_data.inputs import read_one", "read_one(pathlib.Path(sys.argv[1]))")
+OURS = TIMED.format("from slicewise_data.datasets.inputs import read_one", "read_one(pathlib.Path(sys.argv[1]))")
 MONAI = TIMED.format(
     "from monai.transforms import LoadImage; import itk; itk.ImageSeriesReader", "LoadImage()(sys.argv[1])"
 )
-SCAN = TIMED.format("from slicewise_data.inputs import find_inputs", "find_inputs(pathlib.Path(sys.argv[1]))")
+SCAN = TIMED.format("from slicewise_data.datasets.inputs import find_inputs", "find_inputs(pathlib.Path(sys.argv[1]))")
 # In a process of its own, since a child's peak memory starts from its parent's.
 PHANTOM = """
 import sys, pathlib
-from slicewise_data import phantom
+from slicewise_data.datasets import phantom
 print(phantom.write_series(phantom.abdomen(0, tuple(map(int, sys.argv[2:])))[0], pathlib.Path(sys.argv[1]), 0))
 """
 

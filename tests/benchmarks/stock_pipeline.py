@@ -13,9 +13,9 @@ import torch
 from monai import transforms
 from monai.inferers import SliceInferer
 
-from slicewise.bundle import Bundle
 from slicewise.inference.torch_runtime import load_network
-from slicewise.plan import PLANE_AXES
+from slicewise.plan.plan import PLANE_AXES
+from slicewise.store.bundle import Bundle
 
 
 def main(model, source, output, argmax_first):

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import torch
 from monai.losses import DiceCELoss
 
-from slicewise.bundle import Bundle
 from slicewise.networks import build_network
+from slicewise.store.bundle import Bundle
 from slicewise.training.engine import SliceTrainer
 from slicewise.training.processes import Processes
 from slicewise.training.sampling import Batch

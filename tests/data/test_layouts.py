@@ -12,9 +12,9 @@ from support import reoriented, rows, save_nifti, slicewise, small_case, voxels,
 
 from slicewise_data.datasets import open_dataset
 from slicewise_data.datasets.case import Case, patient_in
+from slicewise_data.datasets.phantom import LABELS
 from slicewise_data.datasets.splits import split
-from slicewise_data.phantom import LABELS
-from slicewise_data.survey import read_as, survey
+from slicewise_data.datasets.survey import read_as, survey
 
 CASES = {f"case_{seed}": small_case(seed) for seed in (1, 2, 10)}
 DECLARED = {"0": "background", **LABELS}

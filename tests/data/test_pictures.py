@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from support import dice, rows, slicewise
 
-from slicewise_data.errors import InputError
+from slicewise_data.core.errors import InputError
 from slicewise_data.formats import read_labels, read_volume
 
 ROWS, COLUMNS = np.indices((40, 56))

@@ -8,7 +8,8 @@ import pytest
 from pydicom import uid
 from support import edit, rows, slicewise, voxels, write_study
 
-from slicewise_data import limits, phantom
+from slicewise_data.core import limits
+from slicewise_data.datasets import phantom
 
 SHAPE = (20, 16, 12)
 

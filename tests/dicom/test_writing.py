@@ -13,15 +13,17 @@ from pydicom.sr.codedict import codes
 from scipy.spatial.transform import Rotation
 from support import dice, edit, tool, values_at, voxels
 
-from slicewise_data import anatomy, phantom
+from slicewise_data.core import anatomy
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import LPS_TO_RAS, Volume
+from slicewise_data.datasets import phantom
+from slicewise_data.datasets.inputs import find_inputs
 from slicewise_data.dicom.annotations import read_labels
 from slicewise_data.dicom.derived import DerivedMask, Producer
 from slicewise_data.dicom.polygons import filled, outlines
 from slicewise_data.dicom.rtstruct_writer import write_rtstruct
 from slicewise_data.dicom.seg_writer import write_seg
 from slicewise_data.formats.nifti import write_array
-from slicewise_data.inputs import find_inputs
-from slicewise_data.volume import LPS_TO_RAS, LabelMap, Volume
 
 NAMES = {1: "liver", 4: "Läsion", 7: "left_kidney"}
 ROTATIONS = {
@@ -60,7 +62,7 @@ class Written:
         phantom.write_series(Volume(self.mask.astype(np.int16), self.affine), folder / "ct", 0)
         (item,) = find_inputs(folder / "ct")
         self.volume = item.read()
-        self.labels = LabelMap(self.volume.voxels[0].clip(0).astype(np.uint8), self.volume.affine, NAMES)
+        self.labels = Structures(self.volume.voxels[0].clip(0).astype(np.uint8), self.volume.affine, NAMES)
         derived = DerivedMask(item.series, self.labels, Producer("1", "test"))
         write_seg(derived, folder / "seg.dcm")
         write_rtstruct(derived, folder / "rtstruct.dcm")
@@ -141,7 +143,7 @@ def test_uneven_slices_keep_their_own_masks(tmp_path):
     edit(tmp_path / "ct", lambda dataset, number: setattr(dataset, "ImagePositionPatient", [0, 0, heights[number]]))
     (item,) = find_inputs(tmp_path / "ct")
     placement = item.series.placement
-    labels = LabelMap(placement.to_grid(mask.T, 0, interpolate=False), placement.affine, NAMES)
+    labels = Structures(placement.to_grid(mask.T, 0, interpolate=False), placement.affine, NAMES)
     write_seg(DerivedMask(item.series, labels, Producer("1", "test")), tmp_path / "seg.dcm")
     seg = pydicom.dcmread(tmp_path / "seg.dcm")
     assert np.array_equal(seg.pixel_array[:9], mask.T == 1)
@@ -156,7 +158,7 @@ def test_multiframe_sources_are_referred_to_by_frame(public_data, tmp_path):
     source.save_as(tmp_path / "source.dcm")
     item = find_inputs(tmp_path)[1]
     volume = item.read()
-    labels = LabelMap((volume.voxels[0] > volume.voxels.mean()).astype(np.uint8), volume.affine, {1: "brain"})
+    labels = Structures((volume.voxels[0] > volume.voxels.mean()).astype(np.uint8), volume.affine, {1: "brain"})
     write_seg(DerivedMask(item.series, labels, Producer("1", "test")), tmp_path / "seg.dcm")
     for groups in pydicom.dcmread(tmp_path / "seg.dcm").PerFrameFunctionalGroupsSequence:
         reference = groups.DerivationImageSequence[0].SourceImageSequence[0]

@@ -8,9 +8,9 @@ from scipy import ndimage, stats
 from support import reoriented, rows, save_nifti, slicewise, voxels
 
 from slicewise import load
-from slicewise.evaluation.metrics import bootstrap, score_structure
-from slicewise_data import phantom
-from slicewise_data.files import write_json
+from slicewise.metrics.scores import bootstrap, score_structure
+from slicewise_data.core.files import write_json
+from slicewise_data.datasets import phantom
 
 
 @pytest.mark.parametrize("shape", [(30, 24, 14), (40, 33, 1)])

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from support import dice, edit, rows, save_nifti, slicewise, tool, voxels, write_study
 
-from slicewise_data import phantom
-from slicewise_data.files import exclusive
+from slicewise_data.core.files import exclusive
+from slicewise_data.datasets import phantom
 
 
 @pytest.fixture
@@ -175,7 +175,7 @@ def test_second_run_in_one_folder_is_refused(model, export, out):
 def test_report_renders_in_a_browser(model, export, out, tmp_path):
     from PIL import Image
 
-    from slicewise_data.anatomy import colour_of
+    from slicewise_data.core.anatomy import colour_of
 
     segment(model, export, out).succeeded()
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]

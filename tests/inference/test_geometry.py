@@ -12,11 +12,11 @@ from support import dice, reoriented, rows, save_nifti, slicewise, voxels
 import slicewise as api
 from slicewise.inference import segmenter
 from slicewise.inference.sliding import likely_classes, probability_slices
-from slicewise.plan import Plan
+from slicewise.plan.plan import Plan
 from slicewise.transforms.resampling import resample_classes
-from slicewise_data import phantom
-from slicewise_data.errors import SlicewiseError
-from slicewise_data.orientation import AxisOrder
+from slicewise_data.core.errors import SlicewiseError
+from slicewise_data.core.orientation import AxisOrder
+from slicewise_data.datasets import phantom
 
 orders, flips = st.permutations([0, 1, 2]), st.tuples(*[st.booleans()] * 3)
 

@@ -12,7 +12,7 @@ from monai.bundle import ConfigWorkflow
 from support import ARCHITECTURES, BRIEF, dice, python, rows, slicewise, voxels
 
 import slicewise as api
-from slicewise.bundle import Bundle
+from slicewise.store.bundle import Bundle
 
 
 def monai_run(run_id, bundle, config, *options, **keywords):

@@ -11,9 +11,9 @@ import torch
 from support import ARCHITECTURES, BRIEF, dice, python, rows, slicewise, voxels
 
 import slicewise as api
-from slicewise.bundle import Bundle
 from slicewise.inference.torch_runtime import load_network
-from slicewise_data import phantom
+from slicewise.store.bundle import Bundle
+from slicewise_data.datasets import phantom
 
 # Runs the command line, with `names` made unimportable and any use of the network reported.
 GUARDED = """

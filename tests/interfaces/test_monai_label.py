@@ -18,8 +18,8 @@ from servers import free_port, running, wait_until
 from support import dice, reoriented, save_nifti, unavailable, write_annotated, write_study
 
 import slicewise as api
-from slicewise_data import phantom
-from slicewise_data.files import content_digest, read_json, write_json
+from slicewise_data.core.files import content_digest, read_json, write_json
+from slicewise_data.datasets import phantom
 
 SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8", "result_compress": False}
 ORIENTATIONS = [

@@ -13,7 +13,7 @@ from slicewise.networks.s_mlp import TOKEN_MLPS, TripletAttention, shift
 from slicewise.networks.swin_block import SwinBlock
 from slicewise.networks.swin_unet import PatchExpanding, PatchMerging, interleave
 from slicewise.training.small_maps import use_small_map_convs
-from slicewise_data.errors import InputError
+from slicewise_data.core.errors import InputError
 
 SMALL = {"backbone": "resnet18"}
 

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from support import slicewise
 
-from slicewise.bundle import Bundle
 from slicewise.inference.torch_runtime import load_network
 from slicewise.networks import ACSNet, SwinUnet
+from slicewise.store.bundle import Bundle
 
 SWIN = [
     (r"embed\.", "patch_embed.proj."),

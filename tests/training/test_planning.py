@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from support import reoriented
 
-from slicewise.planning import Budget, Planner
-from slicewise_data import phantom
-from slicewise_data.datasets import Case, Dataset
-from slicewise_data.survey import survey
-from slicewise_data.volume import LabelMap, Volume
+from slicewise.plan.rules import Budget, Planner
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
+from slicewise_data.datasets import Case, Dataset, phantom
+from slicewise_data.datasets.survey import survey
 
 
 def plan_for(pairs, stride=1, minutes=10, **overrides):
@@ -24,7 +24,7 @@ def balls(shape, spacing, centres, radius, space="patient"):
     for value, centre in enumerate(centres, start=1):
         labels[sum((grid - at) ** 2 for grid, at in zip(grids, centre, strict=True)) < radius**2] = value
     affine = np.diag([*spacing, 1.0])
-    return Volume(100.0 + 50 * labels, affine, space=space), LabelMap(labels, affine)
+    return Volume(100.0 + 50 * labels, affine, space=space), Structures(labels, affine)
 
 
 def test_large_ct_is_made_coarser_for_a_short_run_and_kept_finer_for_a_long_one():
@@ -39,7 +39,7 @@ def test_large_ct_is_made_coarser_for_a_short_run_and_kept_finer_for_a_long_one(
 def test_thick_slice_mr_is_sliced_as_acquired_whichever_way_it_lies():
     image, labels = balls((90, 90, 9), (1.5, 1.5, 10), [(0, 0, 0)], 25)
     turned = np.eye(4)[[2, 1, 0, 3]] @ image.affine
-    plan = plan_for([(image, labels), *[(Volume(image.voxels, turned), LabelMap(labels.voxels, turned))] * 2])
+    plan = plan_for([(image, labels), *[(Volume(image.voxels, turned), Structures(labels.voxels, turned))] * 2])
     assert (plan.acquired_slices, plan.interpolate_slices, plan.planes, plan.neighbours) == (True, False, ["axial"], 0)
     assert plan.spacing == (10, 1.5, 1.5) and plan.channels[0].window is None
 
@@ -66,7 +66,7 @@ def test_plan_does_not_depend_on_how_scans_are_stored():
     (voxels, affine), (values, _) = (
         reoriented(array, image.affine, (2, 0, 1), (True, False, True)) for array in (image.voxels[0], labels.voxels)
     )
-    assert plan_for([(Volume(voxels, affine, "CT"), LabelMap(values, affine, labels.names))]) == plan_for(
+    assert plan_for([(Volume(voxels, affine, "CT"), Structures(values, affine, labels.names))]) == plan_for(
         [(image, labels)]
     )
 

@@ -13,8 +13,8 @@ from slicewise.batch.runner import Batch
 from slicewise.batch.segmenting import Segmenting
 from slicewise.batch.task import Work
 from slicewise.inference.model import load
-from slicewise_data.errors import InputError, UsageError
-from slicewise_data.inputs import Input
+from slicewise_data.core.errors import InputError, UsageError
+from slicewise_data.datasets.inputs import Input
 
 _SECONDS_TO_CONNECT = 15
 # One study already uses all of a worker's cores, so its threads take turns.

@@ -10,14 +10,15 @@ from slicewise import __version__
 from slicewise.batch.ledger import Row
 from slicewise.batch.measurements import measure
 from slicewise.batch.task import Task, Work
-from slicewise_data.errors import InputError, NotApplicableError
-from slicewise_data.files import atomic_path, digest, stamp, write_json
-from slicewise_data.formats import format_of
+from slicewise_data.core.errors import InputError, NotApplicableError
+from slicewise_data.core.files import atomic_path, digest, stamp, write_json
+from slicewise_data.core.names import structure_key
+from slicewise_data.core.orientation import AxisOrder
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
+from slicewise_data.datasets.inputs import Input
+from slicewise_data.formats import format_of, write_labels
 from slicewise_data.formats.nifti import write_array
-from slicewise_data.inputs import Input
-from slicewise_data.orientation import AxisOrder
-from slicewise_data.text import name_key
-from slicewise_data.volume import LabelMap, Volume
 
 SLICE_FORMATS = ("png", "npy")
 # The Swin-Unet article's window.
@@ -60,11 +61,11 @@ class Converting(Task):
             from slicewise_data.dicom.annotations import read_labels
 
             try:
-                labels = read_labels(item.series, {name_key(name) for name in self.structures} or None)
+                labels = read_labels(item.series, {structure_key(name) for name in self.structures} or None)
             except InputError as error:
                 work.failure = f"the image was written, but not its labels: {error}"
             else:
-                labels.save(self.output / label_names[0])
+                write_labels(labels, self.output / label_names[0])
                 write_json(self.output / label_names[1], labels.names)
         if self.slices:
             self._write_slices(work, volume, labels)
@@ -77,7 +78,7 @@ class Converting(Task):
             item.scrub(column): figure for column, figure in (measure(volume, labels) if labels else {}).items()
         }
 
-    def _write_slices(self, work: Work, volume: Volume, labels: LabelMap | None) -> None:
+    def _write_slices(self, work: Work, volume: Volume, labels: Structures | None) -> None:
         """Axial slices in the radiological view, windowed to 0..1 (npy) or 0..255 (PNG)."""
         import cv2
 

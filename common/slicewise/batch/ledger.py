@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slicewise_data.errors import InputError
-from slicewise_data.files import content_digest, digest, read_json, write_json
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.files import content_digest, digest, read_json, write_json
 
 Row = dict[str, Any]
 
@@ -24,7 +24,7 @@ class Entry:
     path: Path
 
     @classmethod
-    def of(cls, output: Path, task: str, key: str) -> "Entry":
+    def of(cls, output: Path, task: str, key: str) -> Entry:
         return cls(output, state_folder(output, task) / f"{digest(key)}.json")
 
     @property

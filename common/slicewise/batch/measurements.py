@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from slicewise_data.boxes import run_starts
-from slicewise_data.volume import LabelMap, Space, Volume
+from slicewise_data.core.boxes import run_starts
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Space, Volume
 
 
 def measurement_columns(names: Iterable[str], space: Space) -> list[str]:
@@ -14,7 +15,7 @@ def measurement_columns(names: Iterable[str], space: Space) -> list[str]:
     return [f"{name}_{measure}" for name in names for measure in (size, "mean_intensity")]
 
 
-def measure(volume: Volume, mask: LabelMap) -> dict[str, float | None]:
+def measure(volume: Volume, mask: Structures) -> dict[str, float | None]:
     """Intensities are those of the first channel."""
     length = max([int(mask.voxels.max()), *mask.names]) + 1
     counts, sums = np.zeros(length), np.zeros(length)

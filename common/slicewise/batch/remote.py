@@ -9,11 +9,11 @@ from slicewise.batch.ledger import Entry, state_folder
 from slicewise.batch.runner import Batch
 from slicewise.batch.segmenting import FORMATS, Segmenting
 from slicewise.batch.task import Work, row_of
+from slicewise_data.core.errors import InputError, SlicewiseError, UsageError
+from slicewise_data.core.files import digest, read_json, safe_name, write_json
+from slicewise_data.datasets.inputs import Input, Selection, find_inputs
 from slicewise_data.dicom.headers import IMAGE_MODALITIES, SeriesInfo
 from slicewise_data.dicom.pacs import Pacs
-from slicewise_data.errors import InputError, SlicewiseError, UsageError
-from slicewise_data.files import digest, read_json, safe_name, write_json
-from slicewise_data.inputs import Input, Selection, find_inputs
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from slicewise.batch.ledger import state_folder
 from slicewise.batch.task import Task, Work
-from slicewise_data.errors import InputError, UsageError
-from slicewise_data.files import exclusive, remove_partial_files, write_csv
-from slicewise_data.inputs import Input, Selection, find_inputs
+from slicewise_data.core.errors import InputError, UsageError
+from slicewise_data.core.files import exclusive, remove_partial_files, write_csv
+from slicewise_data.datasets.inputs import Input, Selection, find_inputs
 
 _log = logging.getLogger(__name__)
 _DETAILS = ("output", "patient_id", "study_date", "description")

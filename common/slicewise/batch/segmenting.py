@@ -11,17 +11,18 @@ from slicewise.batch.measurements import measure, measurement_columns
 from slicewise.batch.runner import find_scans
 from slicewise.batch.task import Task, Work
 from slicewise.inference import segmenter
+from slicewise.inference.mask import Mask
 from slicewise.inference.model import Model
 from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.reports.overlays import three_planes
 from slicewise.reports.pages import data_url, render
+from slicewise_data.core.errors import NotApplicableError, unknown_name
+from slicewise_data.core.files import atomic_path, digest, write_text
+from slicewise_data.core.text import as_list
+from slicewise_data.core.volume import Volume
+from slicewise_data.datasets.inputs import Input, Selection
 from slicewise_data.dicom.derived import DerivedMask, Producer
-from slicewise_data.errors import NotApplicableError, unknown_name
-from slicewise_data.files import atomic_path, digest, write_text
 from slicewise_data.formats import format_of
-from slicewise_data.inputs import Input, Selection
-from slicewise_data.text import as_list
-from slicewise_data.volume import LabelMap, Volume
 
 FORMATS = {"nifti": "mask.nii.gz", "seg": "seg.dcm", "rtstruct": "rtstruct.dcm"}
 PROBABILITIES = "probabilities"
@@ -76,7 +77,7 @@ class Segmenting(Task):
     def infer(self, prepared: Any, maps: ProbabilityMaps | None) -> Any:
         return self.model.classes(prepared, maps)
 
-    def finish(self, inferred: Any, volume: Volume) -> LabelMap:
+    def finish(self, inferred: Any, volume: Volume) -> Mask:
         return segmenter.finish(inferred, volume, self.model.plan)
 
     def write_results(self, work: Work, volume: Volume) -> Row:
@@ -131,7 +132,7 @@ class Segmenting(Task):
         return {value: f"{folder}/probability_{value}.nii.gz" for value in wanted}
 
 
-def _write_mask(kind: str, mask: LabelMap, derived: DerivedMask | None, path: Path) -> None:
+def _write_mask(kind: str, mask: Mask, derived: DerivedMask | None, path: Path) -> None:
     if derived and kind == "seg":
         from slicewise_data.dicom.seg_writer import write_seg
 

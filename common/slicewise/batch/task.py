@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from slicewise.batch.ledger import Entry, Row
-from slicewise_data.errors import NotApplicableError, describe
-from slicewise_data.files import digest
-from slicewise_data.inputs import Input
-from slicewise_data.volume import Volume
+from slicewise_data.core.errors import NotApplicableError, describe
+from slicewise_data.core.files import digest
+from slicewise_data.core.volume import Volume
+from slicewise_data.datasets.inputs import Input
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from slicewise.cli import commands
 from slicewise.cli.parser import make_parser
-from slicewise.console import one_line_errors, show_messages
+from slicewise.system.console import one_line_errors, show_messages
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

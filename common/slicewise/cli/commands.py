@@ -5,19 +5,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from slicewise.console import process_start
-from slicewise_data.errors import UsageError
-from slicewise_data.text import as_list, is_url
+from slicewise.system.console import process_start
+from slicewise_data.core.errors import UsageError
+from slicewise_data.core.text import as_list, is_url
 
 
 def run_demo(output_dir: Path) -> None:
-    from slicewise.demo import demo
+    from slicewise.commands.demo import demo
 
     demo(output_dir)
 
 
 def run_check(dataset_dir: Path, output_dir: Path, structures: str | None, minutes: float | None) -> None:
-    from slicewise.checking import check
+    from slicewise.commands.check import check
 
     check(dataset_dir, output_dir, as_list(structures), minutes)
 
@@ -34,8 +34,8 @@ def run_convert(
 ) -> None:
     from slicewise.batch.converting import Converting
     from slicewise.batch.runner import find_scans, run_batch
-    from slicewise.transforms.windows import parse_windows
-    from slicewise_data.inputs import Selection
+    from slicewise.plan.windows import parse_windows
+    from slicewise_data.datasets.inputs import Selection
 
     windows = parse_windows(window) if window else [None]
     if len(windows) > 1 or not 8 <= (size or 8) <= 8192 or ((window or size) and not slices):
@@ -69,7 +69,7 @@ def run_segment(
     from slicewise.batch.runner import run_batch
     from slicewise.batch.segmenting import Segmenting, parse_formats, scans_for
     from slicewise.inference.model import Model
-    from slicewise_data.inputs import Selection
+    from slicewise_data.datasets.inputs import Selection
 
     task = Segmenting(output_dir.resolve(), Model(models, **runtime), parse_formats(formats))
     selection = Selection(as_list(series_description), as_list(series_uid))
@@ -105,7 +105,7 @@ def run_evaluate(models: list[str], dataset_dir: Path, output_dir: Path, toleran
 def run_compare(dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:
     _check_training(dataset_dir, settings)
 
-    from slicewise.evaluation.compare import compare
+    from slicewise.commands.compare import compare
 
     compare(dataset_dir, output_dir, settings=settings, began=process_start(), **options)
 
@@ -113,17 +113,17 @@ def run_compare(dataset_dir: Path, output_dir: Path, settings: dict[str, Any], *
 def run_import(
     template: str, checkpoint: Path, output_dir: Path, labels: str | None, plan: dict[str, Any], overwrite: bool
 ) -> None:
-    from slicewise.importing import import_checkpoint
+    from slicewise.commands.importing import import_checkpoint
 
     import_checkpoint(template, checkpoint, output_dir, as_list(labels), plan, overwrite)
 
 
 def run_export(model: str, output_dir: Path) -> None:
-    from slicewise.bundle import Bundle
+    from slicewise.store.bundle import Bundle
 
     bundle = Bundle.find(model).trained()
 
-    from slicewise.exporting import export
+    from slicewise.commands.export import export
 
     export(bundle, output_dir)
 
@@ -136,7 +136,7 @@ def run_label(models: list[str], studies: str, output_dir: Path, labels: str | N
 
 def _check_training(dataset_dir: Path, settings: dict[str, Any], template: str | None = None) -> None:
     """Refuse the commonest slips at once, rather than after the seconds that importing torch takes."""
-    from slicewise.bundle import Bundle
+    from slicewise.store.bundle import Bundle
     from slicewise.training.settings import Settings
 
     Settings.parse(settings, "setting")

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from slicewise import __version__
 from slicewise.training.settings import Settings
-from slicewise_data.errors import UsageError, unknown_name
+from slicewise_data.core.errors import UsageError, unknown_name
 
 
 class _Parser(argparse.ArgumentParser):

@@ -11,15 +11,16 @@ import numpy as np
 from slicewise.inference.model import Model
 from slicewise.inference.probability_maps import Pairs
 from slicewise_data import formats
+from slicewise_data.core.errors import InputError, UsageError
+from slicewise_data.core.regridding import on_grid_of
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.text import name_key
+from slicewise_data.core.volume import Volume
 from slicewise_data.datasets import Case
 from slicewise_data.datasets.pairing import NameIndex, named
-from slicewise_data.errors import InputError, UsageError
-from slicewise_data.structures import merge_structures, on_grid_of
-from slicewise_data.text import name_key
-from slicewise_data.volume import LabelMap, Volume
 
 # A mask, and a function from the drawn labels to each value's probabilities beside them, where there are any.
-Prediction = tuple[LabelMap, Callable[[np.ndarray], Iterator[tuple[int, Pairs]]] | None]
+Prediction = tuple[Structures, Callable[[np.ndarray], Iterator[tuple[int, Pairs]]] | None]
 
 
 class Predictions(Protocol):
@@ -59,7 +60,7 @@ class FolderPredictions:
         keys = {name_key(name) for name in labels.values()}
         if structures := [path for path in in_folder if name_key(formats.stem_of(path)) in keys]:
             masks = ((formats.stem_of(path), _read(path, image).voxels) for path in structures)
-            return merge_structures(masks, image.shape, image.affine), None
+            return Structures.from_masks(masks, image.shape, image.affine), None
         found = (
             self._by_path.find(case.name)
             or self._by_name.find(case.name)
@@ -83,5 +84,5 @@ class FolderPredictions:
                     yield value, zip(volume.voxels[0].T, drawn.T, strict=True)
 
 
-def _read(path: Path, image: Volume) -> LabelMap:
+def _read(path: Path, image: Volume) -> Structures:
     return on_grid_of(formats.read_labels(path), image, path.name)

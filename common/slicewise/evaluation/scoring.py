@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from slicewise.evaluation.metrics import METRICS, bootstrap, score_structure
 from slicewise.evaluation.predictions import ModelPredictions, Predictions
 from slicewise.inference.probability_maps import Pairs
+from slicewise.metrics.scores import METRICS, bootstrap, score_structure
 from slicewise.reports.overlays import three_planes
 from slicewise.reports.pages import render
-from slicewise_data.boxes import joint_boxes, relabel
+from slicewise_data.core.boxes import joint_boxes, relabel
+from slicewise_data.core.errors import InputError, SlicewiseError, UsageError, describe
+from slicewise_data.core.files import write_csv, write_text
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.text import name_key
 from slicewise_data.datasets import Case, Dataset
-from slicewise_data.errors import InputError, SlicewiseError, UsageError, describe
-from slicewise_data.files import write_csv, write_text
-from slicewise_data.survey import read_as, survey
-from slicewise_data.text import name_key
-from slicewise_data.volume import LabelMap
+from slicewise_data.datasets.survey import read_as, survey
 
 _log = logging.getLogger(__name__)
 _WORST_SHOWN = 12
@@ -134,7 +134,7 @@ def _score_case(case: Case, predictions: Predictions, labels: Mapping[int, str],
     try:
         mask, probabilities = predictions.of(case, image, labels)
     except (SlicewiseError, OSError) as error:
-        mask, probabilities = LabelMap(np.zeros(image.shape, np.uint8), image.affine), None
+        mask, probabilities = Structures(np.zeros(image.shape, np.uint8), image.affine), None
         scores.error = describe(error)
     own_values = {name_key(name): value for value, name in mask.names.items()}
     # Of named structures, `truth` lists only those that were drawn in this case.
@@ -142,7 +142,7 @@ def _score_case(case: Case, predictions: Predictions, labels: Mapping[int, str],
         own_values.get(name_key(name), -value) if mask.names else value: value for value, name in truth.names.items()
     }
 
-    shown = LabelMap(relabel(mask.voxels, {own: value for own, value in pending.items() if own > 0}), image.affine)
+    shown = Structures(relabel(mask.voxels, {own: value for own, value in pending.items() if own > 0}), image.affine)
 
     boxes = joint_boxes(truth.voxels, shown.voxels)
 

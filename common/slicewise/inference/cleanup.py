@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from slicewise.plan import Plan
-from slicewise_data.boxes import grow, label_boxes
+from slicewise.plan.plan import Plan
+from slicewise_data.core.boxes import grow, label_boxes
 
 
 def clean(classes: np.ndarray, plan: Plan) -> None:

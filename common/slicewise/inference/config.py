@@ -12,17 +12,18 @@ from monai.inferers import Inferer
 
 from slicewise.batch.runner import Batch
 from slicewise.batch.segmenting import Segmenting, parse_formats, scans_for
-from slicewise.console import one_line_errors
 from slicewise.inference import segmenter
+from slicewise.inference.mask import Mask
 from slicewise.inference.model import Model
 from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.inference.torch_runtime import TorchPredictor
+from slicewise.system.console import one_line_errors
 from slicewise.transforms.dictionary import with_source
 from slicewise.workflow import as_flag, as_path, as_typed, written
-from slicewise_data.files import digest
-from slicewise_data.inputs import Selection
-from slicewise_data.text import as_list
-from slicewise_data.volume import LabelMap, Volume
+from slicewise_data.core.files import digest
+from slicewise_data.core.text import as_list
+from slicewise_data.core.volume import Volume
+from slicewise_data.datasets.inputs import Selection
 
 
 def lazy_model(bundle_root: str, device: Any, precision: str, flips: Any, any_size: Any = False) -> Model:
@@ -71,10 +72,10 @@ class _ConfiguredSegmenting(Segmenting):
         pred = self.evaluator.inferer(prepared["image"][None], self.model.members[0].predict, **options)[0]
         return {**prepared, "pred": pred}
 
-    def finish(self, inferred: Any, volume: Volume) -> LabelMap:
+    def finish(self, inferred: Any, volume: Volume) -> Mask:
         values = self.evaluator.postprocessing(inferred)["pred"].numpy()[0]
         values = values.astype(np.min_scalar_type(max(self.model.labels)), copy=False)
-        return LabelMap(values, volume.affine, dict(self.model.labels), header=volume.header)
+        return Mask(values, volume.affine, dict(self.model.labels), header=volume.header)
 
 
 @dataclass(eq=False)

@@ -5,18 +5,20 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from slicewise.bundle import Bundle
 from slicewise.inference import segmenter
+from slicewise.inference.mask import Mask
 from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.inference.segmenter import Member, Prepared
 from slicewise.inference.sliding import Predictor
-from slicewise.plan import Plan
-from slicewise_data.errors import UsageError, unknown_name
-from slicewise_data.files import digest
-from slicewise_data.volume import LabelMap, Volume
+from slicewise.plan.plan import Plan
+from slicewise.store.bundle import Bundle
+from slicewise_data.core.errors import UsageError, unknown_name
+from slicewise_data.core.files import digest
+from slicewise_data.core.volume import Volume
 
 PRECISIONS = ("auto", "float32")
 
@@ -35,18 +37,18 @@ class Model:
         self._names = [bundles] if isinstance(bundles, str | Path) else list(bundles)
         self.device, self.precision, self.flips, self.any_size = str(device), precision, flips, any_size
 
-    def segment(self, scan: str | Path | Volume) -> LabelMap:
+    def segment(self, scan: str | Path | Volume) -> Mask:
         """The mask of an image file, a folder with one DICOM series, or a `Volume`, on the scan's own grid."""
         volume = as_volume(scan)
         return segmenter.finish(self.classes(self.prepare(volume)), volume, self.plan)
 
-    def segment_with_probabilities(self, scan: str | Path | Volume) -> tuple[LabelMap, ProbabilityMaps]:
+    def segment_with_probabilities(self, scan: str | Path | Volume) -> tuple[Mask, ProbabilityMaps]:
         """The mask, and each label value with its probability map. Each map is made when it is asked for."""
         volume = as_volume(scan)
         maps = ProbabilityMaps(self.plan)
         return segmenter.finish(self.classes(self.prepare(volume), maps), volume, self.plan), maps
 
-    def load(self) -> "Model":
+    def load(self) -> Model:
         """Read and compile now, so that a fault in the model is not blamed on the first scan."""
         _ = self.members, self.identity
         return self
@@ -59,6 +61,11 @@ class Model:
 
     def classes(self, prepared: Prepared, maps: ProbabilityMaps | None = None) -> np.ndarray:
         return segmenter.best_classes(prepared, self.members, self.flips, maps)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of `load` that give this model again."""
+        return {name: getattr(self, name) for name in ("device", "precision", "flips", "any_size")}
 
     @property
     def labels(self) -> dict[int, str]:
@@ -131,7 +138,7 @@ def as_volume(scan: str | Path | Volume) -> Volume:
     if isinstance(scan, Volume):
         return scan
 
-    from slicewise_data.inputs import read_one
+    from slicewise_data.datasets.inputs import read_one
 
     return read_one(Path(scan))
 

@@ -12,9 +12,9 @@ import openvino as ov
 from platformdirs import user_cache_path
 
 from slicewise import __version__
-from slicewise.bundle import Bundle
-from slicewise.plan import Plan
-from slicewise_data.files import atomic_path, digest
+from slicewise.plan.plan import Plan
+from slicewise.store.bundle import Bundle
+from slicewise_data.core.files import atomic_path, digest
 
 _log = logging.getLogger(__name__)
 # Small batches keep activations in the processor's cache, and still share each pass over the weights.

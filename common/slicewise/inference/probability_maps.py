@@ -5,7 +5,7 @@ from tempfile import TemporaryFile
 
 import numpy as np
 
-from slicewise.plan import Plan
+from slicewise.plan.plan import Plan
 from slicewise.transforms.grid import ModelGrid
 
 # Parts of a probability map, each with the same part of a label map.

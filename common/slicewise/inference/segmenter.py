@@ -7,15 +7,16 @@ from itertools import combinations
 import numpy as np
 
 from slicewise.inference.cleanup import clean
+from slicewise.inference.mask import Mask
 from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.inference.sliding import SLAB_SLICES, Predictor, likely_classes, probability_slices
-from slicewise.plan import AXES, Plan
+from slicewise.plan.plan import AXES, Plan
 from slicewise.transforms.grid import ModelGrid
 from slicewise.transforms.resampling import blend, resize, weighted_slices
-from slicewise_data.boxes import box_shape, relabel
-from slicewise_data.errors import InputError, NotApplicableError
-from slicewise_data.threads import made_ahead
-from slicewise_data.volume import LabelMap, Volume
+from slicewise_data.core.boxes import box_shape, relabel
+from slicewise_data.core.errors import InputError, NotApplicableError
+from slicewise_data.core.threads import made_ahead
+from slicewise_data.core.volume import Volume
 
 _MOST_TIMES_WIDER = 3
 _SPACES = {"patient": "scans with an orientation", "array": "arrays without an orientation", "picture": "2D images"}
@@ -99,11 +100,11 @@ def best_classes(
     return grid.restore(made_ahead(scores, 2 * SLAB_SLICES))
 
 
-def finish(classes: np.ndarray, volume: Volume, plan: Plan) -> LabelMap:
+def finish(classes: np.ndarray, volume: Volume, plan: Plan) -> Mask:
     """Clean a class map up and give it the data set's own label values."""
     clean(classes, plan)
     values = relabel(classes, {number: value for value, number in plan.class_of.items()})
-    return LabelMap(values, volume.affine, dict(plan.labels), header=volume.header)
+    return Mask(values, volume.affine, dict(plan.labels), header=volume.header)
 
 
 def _mirrored_slices(image: np.ndarray, member: Member, axes: tuple[int, ...]) -> Iterator[np.ndarray]:

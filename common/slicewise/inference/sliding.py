@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from slicewise.plan import PLANE_AXES, Plan, Plane
+from slicewise.plan.plan import PLANE_AXES, Plan, Plane
 from slicewise.transforms.slicing import along, cut_tiles, tile_overlap
-from slicewise_data.boxes import Box, box_above, grow, whole
+from slicewise_data.core.boxes import Box, box_above, grow, whole
 
 # Maps tiles (N, C, H, W) to class probabilities (N, K, H, W).
 Predictor = Callable[[np.ndarray], np.ndarray]

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slicewise.bundle import Bundle
 from slicewise.networks import build_network
 from slicewise.networks.base import SliceNetwork
-from slicewise_data.errors import InputError, UsageError, describe
+from slicewise.store.bundle import Bundle
+from slicewise_data.core.errors import InputError, UsageError, describe
 
 _PIXELS_PER_BATCH = {"cpu": 2**17, "cuda": 2**22}
 
@@ -20,7 +20,7 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         device = None
     if device is None or device.type not in _PIXELS_PER_BATCH:
         raise UsageError(f"unknown device '{name}': choose from auto, cpu, cuda, cuda:N")

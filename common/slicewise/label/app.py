@@ -8,14 +8,14 @@ from monailabel.interfaces.app import MONAILabelApp
 from monailabel.tasks.activelearning.random import Random
 
 from slicewise import __version__
-from slicewise.console import one_line_errors
 from slicewise.label.datastores import FolderStore
 from slicewise.label.models import ServedModel
 from slicewise.label.series_stores import DicomFolderStore, PacsStore
 from slicewise.label.tasks import Inference, MostUncertain, Training
+from slicewise.system.console import one_line_errors
+from slicewise_data.core.text import is_url
+from slicewise_data.datasets.inputs import find_inputs
 from slicewise_data.formats import format_of
-from slicewise_data.inputs import find_inputs
-from slicewise_data.text import is_url
 
 
 class SlicewiseApp(MONAILabelApp):

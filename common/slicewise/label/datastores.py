@@ -7,10 +7,10 @@ from monailabel.datastore.local import LocalDatastore
 from monailabel.interfaces.datastore import Datastore
 
 from slicewise_data import formats
-from slicewise_data.boxes import label_boxes
-from slicewise_data.errors import InputError
-from slicewise_data.files import safe_name
-from slicewise_data.structures import on_grid_of
+from slicewise_data.core.boxes import label_boxes
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.files import safe_name
+from slicewise_data.core.regridding import on_grid_of
 
 
 def saved_names(datastore: Datastore, image: str) -> dict[int, str]:

@@ -3,16 +3,17 @@
 A plain install would downgrade numpy, bring SAM 2, which downloads weights, and then fail under pydicom 3.
 """
 
+import importlib
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import pydicom
+from slicewise_data.core.files import write_text
 
 _WITHOUT_THEIR_REQUIREMENTS = ("monailabel==0.8.5", "pydicom-seg==0.4.1")
-# What those two really import. setuptools provides distutils from Python 3.12 on.
+# What those two really import. setuptools provides distutils.
 _REQUIREMENTS = (
     *("bcrypt", "cachetools", "einops", "expiring-dict", "expiringdict", "fastapi", "girder-client", "google-auth"),
     *("httpx", "itk", "jsonschema", "passlib", "pydantic-settings", "pyjwt", "pynetdicom", "pynrrd", "python-dotenv"),
@@ -22,18 +23,28 @@ _REQUIREMENTS = (
 
 
 def install() -> None:
-    pip = [sys.executable, "-m", "pip", "install", "--quiet"]
+    """Install MONAI Label and what it imports, keeping every installed package at its version."""
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
     with TemporaryDirectory() as folder:
         pins = Path(folder) / "installed.txt"
-        pins.write_text(
-            "".join(f"{found.name}=={metadata.version(found.name)}\n" for found in metadata.distributions())
+        write_text(
+            pins, "".join(f"{found.name}=={metadata.version(found.name)}\n" for found in metadata.distributions())
         )
-        for arguments in (["--constraint", str(pins), *_REQUIREMENTS], ["--no-deps", *_WITHOUT_THEIR_REQUIREMENTS]):
-            if subprocess.run([*pip, *arguments]).returncode:
-                sys.exit("error: pip could not install MONAI Label")
-    # pydicom-seg imports this module, which pydicom 3 merged into another. As a file it serves the stock apps too.
-    Path(pydicom.__file__).with_name("_storage_sopclass_uids.py").write_text("from pydicom.uid import *\n")
+        for arguments in (["--constraints", str(pins), *_REQUIREMENTS], ["--no-deps", *_WITHOUT_THEIR_REQUIREMENTS]):
+            if subprocess.run([*uv, *arguments]).returncode:
+                sys.exit("error: uv could not install MONAI Label")
+    _adapt_pydicom_seg()
     print("MONAI Label is installed. Start it with: slicewise label MODEL --studies FOLDER")
+
+
+def _adapt_pydicom_seg() -> None:
+    """pydicom-seg imports a module that pydicom 3 merged into another. Mending our copy serves the stock apps too."""
+    importlib.invalidate_caches()
+    for file in metadata.files("pydicom-seg") or ():
+        if file.suffix == ".py":
+            source = file.read_text()
+            # Replaced, not edited in place: the file may be a hard link into uv's cache.
+            write_text(Path(str(file.locate())), source.replace("pydicom._storage_sopclass_uids", "pydicom.uid"))
 
 
 if __name__ == "__main__":

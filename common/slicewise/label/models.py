@@ -4,10 +4,10 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slicewise.bundle import Bundle
 from slicewise.inference.model import Model, load
-from slicewise_data.errors import UsageError
-from slicewise_data.files import stamp
+from slicewise.store.bundle import Bundle
+from slicewise_data.core.errors import UsageError
+from slicewise_data.core.files import stamp
 
 
 @dataclass
@@ -20,7 +20,7 @@ class ServedModel:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
-    def of(cls, name: str, output: Path, label_names: list[str]) -> "ServedModel":
+    def of(cls, name: str, output: Path, label_names: list[str]) -> ServedModel:
         source = Bundle.find(name)
         home = source if source.is_trained and not source.is_shipped else Bundle(output / source.root.name)
         served = cls(source, home, dict(enumerate(label_names, start=1)))

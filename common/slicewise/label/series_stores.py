@@ -14,19 +14,19 @@ from typing import Any
 from slicewise import __version__
 from slicewise.label.datastores import FolderStore, saved_names
 from slicewise_data import formats
-from slicewise_data.boxes import label_boxes
+from slicewise_data.core.boxes import label_boxes
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.files import atomic_path, content_digest, digest, safe_name, stamp
+from slicewise_data.core.names import structure_key
+from slicewise_data.core.regridding import on_grid_of
+from slicewise_data.datasets.inputs import find_inputs
 from slicewise_data.dicom.annotations import read_labels
 from slicewise_data.dicom.derived import DerivedMask, Producer
 from slicewise_data.dicom.headers import SeriesInfo
 from slicewise_data.dicom.pacs import Pacs
 from slicewise_data.dicom.seg_writer import write_seg
 from slicewise_data.dicom.series import Series
-from slicewise_data.errors import InputError
-from slicewise_data.files import atomic_path, content_digest, digest, safe_name, stamp
 from slicewise_data.formats.nifti import write_array
-from slicewise_data.inputs import find_inputs
-from slicewise_data.structures import on_grid_of
-from slicewise_data.text import name_key
 
 _log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_QUERIES = 60
@@ -68,7 +68,7 @@ class DicomFolderStore(SeriesStore):
     def __init__(self, found: dict[str, Series], folder: Path, names: Collection[str]) -> None:
         self._found = found
         super().__init__(folder)
-        wanted = sorted({name_key(name) for name in names})
+        wanted = sorted({structure_key(name) for name in names})
         for image_id in filter(self.came_labelled, found):
             try:
                 self._take_over_label(image_id, wanted)
@@ -84,7 +84,7 @@ class DicomFolderStore(SeriesStore):
         if saved and saved.get("taken_over", version) == version:
             return
         if (labels := read_labels(series, wanted)).names:
-            labels.save(path := self.folder / ".incoming" / "labels.nii.gz")
+            formats.write_labels(labels, path := self.folder / ".incoming" / "labels.nii.gz")
             listed = [{"name": name, "idx": value} for value, name in labels.names.items()]
             self.save_label(image_id, str(path), "final", {"label_info": listed, "taken_over": version})
 

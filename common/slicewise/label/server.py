@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from slicewise.label.models import ServedModel
-from slicewise_data.errors import SlicewiseError, UsageError, describe
-from slicewise_data.files import write_text
-from slicewise_data.text import is_url, name_key
+from slicewise_data.core.errors import SlicewiseError, UsageError, describe
+from slicewise_data.core.files import write_text
+from slicewise_data.core.text import is_url, name_key
 
 _log = logging.getLogger(__name__)
 _HOST = "127.0.0.1"

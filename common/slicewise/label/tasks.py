@@ -19,11 +19,11 @@ from slicewise.label.datastores import saved_names
 from slicewise.label.models import ServedModel
 from slicewise.training.publish import work_folder
 from slicewise.workflow import configured_trainer
-from slicewise_data.anatomy import colour_of
-from slicewise_data.errors import InputError, SlicewiseError
-from slicewise_data.files import read_json, write_json
+from slicewise_data.core.anatomy import colour_of
+from slicewise_data.core.errors import InputError, SlicewiseError
+from slicewise_data.core.files import read_json, write_json
+from slicewise_data.core.text import name_key
 from slicewise_data.formats import suffix_of
-from slicewise_data.text import name_key
 
 _MASK_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".seg.nrrd", ".mha")
 _DEFAULT_MINUTES = 5.0

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from slicewise_data.errors import UsageError, unknown_name
+from slicewise_data.core.errors import UsageError, unknown_name
 
 if TYPE_CHECKING:
     from slicewise.networks.base import SliceNetwork
@@ -26,7 +26,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
-def network_class(definition: Mapping[str, Any]) -> "type[SliceNetwork]":
+def network_class(definition: Mapping[str, Any]) -> type[SliceNetwork]:
     """The class that a config's `network_def` names, once its options have been checked."""
     name = definition["_target_"].removeprefix(f"{__name__}.")
     if name not in _MODULES:
@@ -38,7 +38,7 @@ def network_class(definition: Mapping[str, Any]) -> "type[SliceNetwork]":
     return network
 
 
-def build_network(definition: Mapping[str, Any]) -> "SliceNetwork":
+def build_network(definition: Mapping[str, Any]) -> SliceNetwork:
     """Build a `network_def` without running any other part of its config."""
     network = network_class(definition)
     try:

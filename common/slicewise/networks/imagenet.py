@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from slicewise.networks.base import SliceNetwork
-from slicewise_data.errors import InputError, UsageError, describe
+from slicewise_data.core.errors import InputError, UsageError, describe
 
 _log = logging.getLogger(__name__)
 

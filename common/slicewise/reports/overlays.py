@@ -3,10 +3,11 @@
 import cv2
 import numpy as np
 
-from slicewise_data.anatomy import colour_of
-from slicewise_data.boxes import box_above, enclosing, grow, whole
-from slicewise_data.orientation import AxisOrder
-from slicewise_data.volume import BODY_THRESHOLD_HU, LabelMap, Volume
+from slicewise_data.core.anatomy import colour_of
+from slicewise_data.core.boxes import box_above, enclosing, grow, whole
+from slicewise_data.core.orientation import AxisOrder
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import BODY_THRESHOLD_HU, Volume
 
 Window = tuple[float, float] | None
 
@@ -16,7 +17,9 @@ _SOFT_TISSUE = (-160.0, 240.0)
 _MARKERS = ("RLAP", "RLSI", "APSI")
 
 
-def three_planes(volume: Volume, labels: LabelMap, window: Window = None, reference: LabelMap | None = None) -> bytes:
+def three_planes(
+    volume: Volume, labels: Structures, window: Window = None, reference: Structures | None = None
+) -> bytes:
     """A JPEG of the axial, coronal and sagittal slices richest in structures. `reference` is outlined in white."""
     order = AxisOrder.of(volume.affine)
     image, mask, spacing = order.turn(volume.voxels), order.turn(labels.voxels), order.spacing(volume.affine)

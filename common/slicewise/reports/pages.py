@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from slicewise import __version__
-from slicewise_data.anatomy import colour_of
+from slicewise_data.core.anatomy import colour_of
 
 
 def render(template: str, **values: Any) -> str:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from slicewise.plan import Plan
+from slicewise.plan.plan import Plan
 from slicewise.transforms.grid import IGNORED, ModelGrid
-from slicewise_data.boxes import relabel
+from slicewise_data.core.boxes import relabel
+from slicewise_data.core.files import atomic_path, digest, stamp
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.threads import map_with_progress
 from slicewise_data.datasets import Case
-from slicewise_data.files import atomic_path, digest, stamp
-from slicewise_data.survey import read_as
-from slicewise_data.threads import map_with_progress
-from slicewise_data.volume import LabelMap
+from slicewise_data.datasets.survey import read_as
 
 _LAYOUT_VERSION = 1
 _POINTS_PER_CLASS = 1000
@@ -35,7 +35,7 @@ class CachedCase:
         return _mapped(self.folder / f"{name}.npy")
 
 
-def classes_of(labels: LabelMap, plan: Plan) -> np.ndarray:
+def classes_of(labels: Structures, plan: Plan) -> np.ndarray:
     classes = relabel(labels.voxels, plan.class_of).astype(np.uint8, copy=False)
     return classes if labels.ignored is None else np.where(labels.ignored, np.uint8(IGNORED), classes)
 

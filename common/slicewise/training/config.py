@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from slicewise.bundle import Bundle
+from slicewise.store.bundle import Bundle
 from slicewise.training.job import TrainingJob
 from slicewise.training.settings import Settings
 from slicewise.workflow import as_flag, as_path, command_start
+from slicewise_data.core.errors import UsageError, unknown_name
 from slicewise_data.datasets import Dataset, open_dataset
 from slicewise_data.datasets.described import from_pairs
-from slicewise_data.errors import UsageError, unknown_name
 
 # Settings that are paths or apply to one run only. A trained bundle does not repeat them.
 _NOT_KEPT = {"cache_dir", "finetune", "pretrained", "licence", "credit"}

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from slicewise.bundle import Bundle
 from slicewise.inference.torch_runtime import load_network
 from slicewise.networks import build_network
 from slicewise.networks.base import SliceNetwork
-from slicewise.plan import Plan
-from slicewise_data.text import name_key
+from slicewise.plan.plan import Plan
+from slicewise.store.bundle import Bundle
+from slicewise_data.core.text import name_key
 
 _INPUT_FIELDS = {
     *("channels", "window_range", "spacing", "interpolate_slices", "acquired_slices"),

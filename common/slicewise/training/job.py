@@ -14,15 +14,15 @@ import numpy as np
 import torch
 
 from slicewise import __version__
-from slicewise.bundle import Bundle
 from slicewise.inference.sliding import count_tiles
 from slicewise.inference.torch_runtime import choose_device
 from slicewise.networks import build_network
 from slicewise.networks.base import SliceNetwork
 from slicewise.networks.imagenet import initialise_from_imagenet
-from slicewise.plan import Plan
-from slicewise.plan_overrides import check_plan_overrides
-from slicewise.planning import Budget, Planner
+from slicewise.plan.overrides import check_plan_overrides
+from slicewise.plan.plan import Plan
+from slicewise.plan.rules import Budget, Planner
+from slicewise.store.bundle import Bundle
 from slicewise.training import finetune, verdict
 from slicewise.training.cache import CachedCase, cache_cases
 from slicewise.training.engine import SliceTrainer
@@ -34,11 +34,11 @@ from slicewise.training.sampling import PatchBatches
 from slicewise.training.selection import WeightSelection
 from slicewise.training.settings import Settings
 from slicewise.training.validation import Validator
+from slicewise_data.core.errors import InputError, SlicewiseError, UsageError
+from slicewise_data.core.files import digest, exclusive, remove_partial_files, stamp
 from slicewise_data.datasets import Case, Dataset
 from slicewise_data.datasets.splits import split
-from slicewise_data.errors import InputError, SlicewiseError, UsageError
-from slicewise_data.files import digest, exclusive, remove_partial_files, stamp
-from slicewise_data.survey import Survey, survey
+from slicewise_data.datasets.survey import Survey, survey
 
 _log = logging.getLogger(__name__)
 # For writing the bundle and for Python to exit.

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from slicewise.training.selection import WeightSelection
 from slicewise.training.validation import Scores
-from slicewise_data.files import write_json
+from slicewise_data.core.files import write_json
 
 _log = logging.getLogger(__name__)
 _CURVE_EVERY = 10

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from slicewise import __version__
-from slicewise.bundle import Bundle
-from slicewise.plan import Plan
+from slicewise.plan.plan import Plan
 from slicewise.reports.pages import render
-from slicewise_data.errors import UsageError
-from slicewise_data.files import write_json, write_text
+from slicewise.store.bundle import Bundle
+from slicewise_data.core.errors import UsageError
+from slicewise_data.core.files import write_json, write_text
 
 # Weights come last: a folder with weights in it is complete.
 _ENTRIES = ("LICENSE", "docs", "configs", "models")

@@ -8,7 +8,7 @@ import torch
 from ignite.engine import Events
 
 from slicewise.training.selection import WeightSelection
-from slicewise_data.files import atomic_path
+from slicewise_data.core.files import atomic_path
 
 _log = logging.getLogger(__name__)
 _SECONDS_BETWEEN = 55

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slicewise.plan import AXES, PLANE_AXES, Plan
+from slicewise.plan.plan import AXES, PLANE_AXES, Plan
 from slicewise.training.cache import CachedCase
 from slicewise.training.settings import Settings
 from slicewise.transforms.slicing import along, neighbour_indices

@@ -10,7 +10,7 @@ from ignite.engine import Events
 from torch import Tensor
 
 from slicewise.inference.torch_runtime import TorchPredictor
-from slicewise.plan import Plan
+from slicewise.plan.plan import Plan
 from slicewise.training.engine import SliceTrainer
 from slicewise.training.validation import Scores, Validator
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from slicewise.records import Record
-from slicewise_data.text import as_list
+from slicewise.plan.records import Record
+from slicewise_data.core.text import as_list
 
 
 class Settings(Record):

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from slicewise.evaluation.metrics import dice
 from slicewise.inference import segmenter
 from slicewise.inference.cleanup import closed, largest_piece
 from slicewise.inference.sliding import Predictor
-from slicewise.plan import Plan
+from slicewise.metrics.scores import dice
+from slicewise.plan.plan import Plan
 from slicewise.training.cache import classes_of
 from slicewise.transforms.grid import IGNORED
-from slicewise_data.boxes import grow, joint_boxes
+from slicewise_data.core.boxes import grow, joint_boxes
 from slicewise_data.datasets import Case
-from slicewise_data.survey import read_as
+from slicewise_data.datasets.survey import read_as
 
 # Closing changes every mask, so it must earn more than noise. Dropping islands changes only those that have any.
 _LEAST_CLOSING_GAIN = 0.003

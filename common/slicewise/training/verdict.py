@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from slicewise.bundle import Bundle
 from slicewise.inference.torch_runtime import TorchPredictor, load_network
-from slicewise.plan import Plan
+from slicewise.plan.plan import Plan
+from slicewise.store.bundle import Bundle
 from slicewise.training.engine import SliceTrainer
 from slicewise.training.publish import usage_hint
 from slicewise.training.validation import Scores, Validator
-from slicewise_data.files import read_json
+from slicewise_data.core.files import read_json
 
 _log = logging.getLogger(__name__)
 _POOR_DICE = 0.5

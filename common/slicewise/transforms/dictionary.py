@@ -11,9 +11,9 @@ from monai.transforms import MapTransform
 
 from slicewise.inference.model import Model, as_volume
 from slicewise.inference.segmenter import finish
-from slicewise.plan import Plane
+from slicewise.plan.plan import Plane
 from slicewise.transforms.slicing import along, neighbour_indices
-from slicewise_data.volume import Volume
+from slicewise_data.core.volume import Volume
 
 
 class _Step(MapTransform):
@@ -87,7 +87,7 @@ class _Source:
         self.volume = volume
         self.grid: Any = None
 
-    def __deepcopy__(self, _: Any) -> "_Source":
+    def __deepcopy__(self, _: Any) -> _Source:
         return self
 
 

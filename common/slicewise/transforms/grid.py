@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slicewise.plan import Plan
+from slicewise.plan.plan import Plan
 from slicewise.transforms.intensity import Scaling
 from slicewise.transforms.resampling import blend, resample_classes, resize, weighted_slices
-from slicewise_data.boxes import Box, box_above, box_shape, grow, whole
-from slicewise_data.limits import check_voxel_count
-from slicewise_data.orientation import AxisOrder
-from slicewise_data.volume import Volume
+from slicewise_data.core.boxes import Box, box_above, box_shape, grow, whole
+from slicewise_data.core.limits import check_voxel_count
+from slicewise_data.core.orientation import AxisOrder
+from slicewise_data.core.volume import Volume
 
 # The class of voxels that count neither in the loss nor in scores.
 IGNORED = 255
@@ -26,7 +26,7 @@ class ModelGrid:
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, volume: Volume, plan: Plan, box: Box | None = None) -> "ModelGrid":
+    def of(cls, volume: Volume, plan: Plan, box: Box | None = None) -> ModelGrid:
         """`box` replaces the crop to the body, so that the members of an ensemble cover the same region."""
         order = AxisOrder.of(volume.affine, plan.acquired_slices)
         turned, zoom = order.turn(volume.voxels[0]), order.spacing(volume.affine) / plan.spacing

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slicewise.plan import Channel, Plan
+from slicewise.plan.plan import Channel, Plan
 
 _SAMPLE_VOXELS = 500_000
 
@@ -19,7 +19,7 @@ class Scaling:
     offset: float
 
     @classmethod
-    def of(cls, voxels: np.ndarray, channel: Channel, plan: Plan) -> "Scaling":
+    def of(cls, voxels: np.ndarray, channel: Channel, plan: Plan) -> Scaling:
         """The plan's window, or else zero mean and unit variance for these (z, y, x) voxels."""
         if channel.window:
             (low, high), (bottom, top) = channel.window, plan.window_range

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import cv2
 import numpy as np
 
-from slicewise_data.boxes import Box
+from slicewise_data.core.boxes import Box
 
 Taps = list[tuple[int, float]]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from slicewise.plan import PLANE_AXES, Plan, Plane
+from slicewise.plan.plan import PLANE_AXES, Plan, Plane
 
 
 def along(array: np.ndarray, plane: Plane) -> np.ndarray:

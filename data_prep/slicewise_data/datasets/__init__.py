@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from slicewise_data.core.errors import InputError, UsageError
+from slicewise_data.core.files import is_hidden
 from slicewise_data.datasets import described, folders
 from slicewise_data.datasets.case import Case, Dataset, Problem
 from slicewise_data.datasets.pairing import child
-from slicewise_data.errors import InputError, UsageError
-from slicewise_data.files import is_hidden
 
 __all__ = ["Case", "Dataset", "Problem", "open_dataset"]
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from slicewise_data import formats
-from slicewise_data.errors import InputError
-from slicewise_data.structures import on_grid_of
-from slicewise_data.volume import LabelMap, Volume, largest_shift
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.regridding import on_grid_of
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume, largest_shift
 
-# Reads a case. The argument holds the `name_key` of each wanted structure, or is None for all.
-CaseReader = Callable[[Collection[str] | None], tuple[Volume, LabelMap]]
+# Reads a case. The argument holds the `structure_key` of each wanted structure, or is None for all.
+CaseReader = Callable[[Collection[str] | None], tuple[Volume, Structures]]
 
 
 class Problem(NamedTuple):
@@ -55,13 +56,13 @@ def file_case(
 ) -> Case:
     """A case of one file per channel and one label file. `names` says what that file's values stand for."""
 
-    def read(wanted: Collection[str] | None) -> tuple[Volume, LabelMap]:
+    def read(wanted: Collection[str] | None) -> tuple[Volume, Structures]:
         image = read_channels(images)
         labels = on_grid_of(formats.read_labels(label), image)
         if names and not labels.names:
             labels.names = dict(names)
         if ignore_value is not None and (ignored := labels.voxels == ignore_value).any():
-            labels = replace(labels, voxels=np.where(ignored, 0, labels.voxels), ignored=ignored)
+            labels = replace(labels, layers=[np.where(ignored, 0, labels.voxels)], ignored=ignored)
         return image, labels
 
     return Case(name, (*images, label), read, patient or patient_in(name))

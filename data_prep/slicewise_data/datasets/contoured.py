@@ -5,13 +5,14 @@ from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
+from slicewise_data.core.errors import NotApplicableError
+from slicewise_data.core.files import walk
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
 from slicewise_data.datasets.case import Case, Dataset, Problem
 from slicewise_data.dicom.annotations import read_labels
 from slicewise_data.dicom.archive import Archive
 from slicewise_data.dicom.series import Series
-from slicewise_data.errors import NotApplicableError
-from slicewise_data.files import walk
-from slicewise_data.volume import LabelMap, Volume
 
 
 def contoured_dicom(root: Path) -> Dataset | None:
@@ -61,5 +62,5 @@ def _patient(series: Series) -> str:
     return series.info.patient_id or series.info.study_uid or series.info.uid
 
 
-def _read(series: Series, wanted: Collection[str] | None) -> tuple[Volume, LabelMap]:
+def _read(series: Series, wanted: Collection[str] | None) -> tuple[Volume, Structures]:
     return series.read(), read_labels(series, wanted)

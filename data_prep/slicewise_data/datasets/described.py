@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from slicewise_data import formats
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.files import is_hidden, read_json
+from slicewise_data.core.text import name_key
 from slicewise_data.datasets.case import Case, Dataset, Problem, file_case
 from slicewise_data.datasets.pairing import child, pair_folders
-from slicewise_data.errors import InputError
-from slicewise_data.files import is_hidden, read_json
-from slicewise_data.text import name_key
 
 _IMAGE_COLUMNS = ("image", "images", "img", "image_path", "scan")
 _LABEL_COLUMNS = ("label", "labels", "mask", "masks", "seg", "segmentation", "label_path", "mask_path")

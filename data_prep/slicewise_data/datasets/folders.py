@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from slicewise_data import formats
+from slicewise_data.core.errors import InputError, describe
+from slicewise_data.core.files import is_hidden
+from slicewise_data.core.names import structure_key
+from slicewise_data.core.regridding import on_grid_of
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
 from slicewise_data.datasets.case import Case, Dataset, Problem, file_case, patient_in
 from slicewise_data.datasets.pairing import child, image_files, pair_folders
-from slicewise_data.errors import InputError, describe
-from slicewise_data.files import is_hidden
-from slicewise_data.structures import merge_structures, on_grid_of
-from slicewise_data.text import name_key
-from slicewise_data.volume import LabelMap, Volume
 
 _LABEL_FOLDERS = ("labels", "masks", "label", "mask", "labelsTr", "segmentations")
 _IMAGE_STEMS = ("ct", "mr", "mri", "image", "imaging", "img")
@@ -70,18 +71,18 @@ def synapse(root: Path) -> Dataset | None:
 
 def _read_structure_files(
     image_file: Path, masks: Sequence[Path], wanted: Collection[str] | None
-) -> tuple[Volume, LabelMap]:
+) -> tuple[Volume, Structures]:
     image = formats.read_volume(image_file)
     structures = (
         (formats.stem_of(path), on_grid_of(formats.read_labels(path), image, path.name).voxels)
         for path in masks
-        if wanted is None or name_key(formats.stem_of(path)) in wanted
+        if wanted is None or structure_key(formats.stem_of(path)) in wanted
     )
-    return image, merge_structures(structures, image.shape, image.affine)
+    return image, Structures.from_masks(structures, image.shape, image.affine)
 
 
 def _array_case(name: str, paths: Sequence[Path]) -> Case:
-    def read(wanted: Collection[str] | None) -> tuple[Volume, LabelMap]:
+    def read(wanted: Collection[str] | None) -> tuple[Volume, Structures]:
         from slicewise_data.formats.arrays import read_stack
 
         try:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from slicewise_data import formats
+from slicewise_data.core.files import is_hidden, walk
+from slicewise_data.core.text import name_key
 from slicewise_data.datasets.case import Case, Problem, file_case
-from slicewise_data.files import is_hidden, walk
-from slicewise_data.text import name_key
 
 _ROLE = r"(?:images?|img|volume|ct|labels?|masks?|seg|segmentation|gt|manual1|training|test)"
 _ROLE_AFFIX = re.compile(rf"^{_ROLE}(?:[_.]|(?=\d))|[_.]{_ROLE}$")

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from slicewise_data.core.errors import InputError, UsageError
+from slicewise_data.core.files import digest
 from slicewise_data.datasets.case import Case
-from slicewise_data.errors import InputError, UsageError
-from slicewise_data.files import digest
 
 _VALIDATION_SHARE = 0.15
 _MOST_VALIDATION_VOLUMES = 12

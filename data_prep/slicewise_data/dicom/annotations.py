@@ -8,23 +8,22 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.pixels import pixel_array
 
+from slicewise_data.core.errors import InputError, describe
+from slicewise_data.core.names import structure_key
+from slicewise_data.core.structures import Structures
 from slicewise_data.dicom.headers import Frame, frame_value, frames_of
 from slicewise_data.dicom.placement import pixel_to_patient
 from slicewise_data.dicom.polygons import filled
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.sources import Source
 from slicewise_data.dicom.stacks import heights, normal_of
-from slicewise_data.errors import InputError, describe
-from slicewise_data.structures import merge_structures
-from slicewise_data.text import name_key
-from slicewise_data.volume import LabelMap
 
 # A structure's name, and a function that draws it on the source slices.
 Structure = tuple[str, Callable[[], np.ndarray]]
 
 
-def read_labels(series: Series, wanted: Collection[str] | None = None) -> LabelMap:
-    """All structures of the series' annotations, or those whose `name_key` is wanted. Empty ones count as undrawn."""
+def read_labels(series: Series, wanted: Collection[str] | None = None) -> Structures:
+    """All structures of the series' annotations, or those whose `structure_key` is wanted. Empty ones count as undrawn."""
     placement, drawn_in = series.placement, dict[str, Source]()
 
     def masks() -> Iterator[tuple[str, np.ndarray]]:
@@ -33,14 +32,14 @@ def read_labels(series: Series, wanted: Collection[str] | None = None) -> LabelM
             read = _contoured if annotation.modality == "RTSTRUCT" else _segmented
             try:
                 for name, draw in read(source.read(), source, series):
-                    if (wanted is None or name_key(name) in wanted) and (mask := draw()).any():
-                        if (other := drawn_in.setdefault(name_key(name), source)) != source:
+                    if (wanted is None or structure_key(name) in wanted) and (mask := draw()).any():
+                        if (other := drawn_in.setdefault(structure_key(name), source)) != source:
                             raise InputError(f"{name} is also drawn in {other.name}; keep one of the two")
                         yield name, placement.to_grid(mask, 0, interpolate=False)
             except Exception as error:  # Besides our own errors, any attribute may be missing or malformed.
                 raise InputError(f"{source.name}: {describe(error)[:200]}") from error
 
-    return merge_structures(masks(), placement.shape[::-1], placement.affine)
+    return Structures.from_masks(masks(), placement.shape[::-1], placement.affine)
 
 
 def _contoured(dataset: Dataset, source: Source, series: Series) -> Iterator[Structure]:

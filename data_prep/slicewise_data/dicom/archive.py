@@ -8,12 +8,12 @@ from pathlib import Path
 import pydicom
 from pydicom.uid import MediaStorageDirectoryStorage
 
+from slicewise_data.core.errors import InputError, NotApplicableError, SlicewiseError, describe
 from slicewise_data.dicom import headers
 from slicewise_data.dicom.headers import Annotation, Frame, SeriesInfo
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.sources import HEAD_BYTES, Source, has_preamble, is_zip, may_be_dicom, zip_members
 from slicewise_data.dicom.stacks import separate
-from slicewise_data.errors import InputError, NotApplicableError, SlicewiseError, describe
 
 
 @dataclass

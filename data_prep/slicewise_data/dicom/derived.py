@@ -9,10 +9,10 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.uid import UID, generate_uid
 
-from slicewise_data.boxes import run_starts
+from slicewise_data.core.boxes import run_starts
+from slicewise_data.core.errors import NotApplicableError
+from slicewise_data.core.structures import Structures
 from slicewise_data.dicom.series import Series
-from slicewise_data.errors import NotApplicableError
-from slicewise_data.volume import LabelMap
 
 UTF_8 = "ISO_IR 192"
 # Required of every image, but allowed to be empty; anonymisers often remove them altogether.
@@ -44,7 +44,7 @@ class Producer:
 @dataclass
 class DerivedMask:
     series: Series
-    labels: LabelMap
+    labels: Structures
     producer: Producer
 
     @cached_property

@@ -12,9 +12,9 @@ from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from pydicom.multival import MultiValue
 from pydicom.tag import Tag
 
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.limits import check_voxel_count
 from slicewise_data.dicom.sources import Source
-from slicewise_data.errors import InputError
-from slicewise_data.limits import check_voxel_count
 
 # What may tell apart volumes in one series, most specific first, with its functional group in a multi-frame image.
 SEPARATING_TAGS: dict[str, str | None] = {
@@ -201,7 +201,7 @@ def _separating_value(header: Dataset, index: int | None, keyword: str) -> str:
         element = header.get(_VENDOR_B_VALUES[vendor]) if vendor in _VENDOR_B_VALUES else None
         value = element.value if element else None
         return _as_text(value.decode("latin-1") if isinstance(value, bytes) else value).partition("\\")[0].strip()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         # A malformed optional tag is no reason to refuse an image.
         return ""
 

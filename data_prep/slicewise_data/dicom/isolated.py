@@ -12,7 +12,7 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.pixels import pixel_array
 
-from slicewise_data.errors import InputError
+from slicewise_data.core.errors import InputError
 
 
 class IsolatedDecoder:
@@ -42,7 +42,7 @@ class IsolatedDecoder:
             pickle.dump((pixels, indices), self._child.stdin)
             self._child.stdin.flush()
             return pickle.load(self._child.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except EOFError, OSError, pickle.UnpicklingError:
             raise InputError("its JPEG data cannot be decoded") from None
 
 

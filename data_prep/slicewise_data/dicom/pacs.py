@@ -14,8 +14,8 @@ import tenacity
 from dicomweb_client import DICOMwebClient, session_utils
 from requests.auth import HTTPBasicAuth
 
+from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.dicom.headers import SeriesInfo, series_info
-from slicewise_data.errors import InputError, UsageError
 
 T = TypeVar("T")
 _PAGE = 200

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.limits import check_voxel_count
+from slicewise_data.core.volume import LPS_TO_RAS
 from slicewise_data.dicom.headers import Frame
 from slicewise_data.dicom.stacks import normal_of
-from slicewise_data.errors import InputError
-from slicewise_data.limits import check_voxel_count
-from slicewise_data.volume import LPS_TO_RAS
 
 # Positions rounded to one decimal are up to 0.09 mm off.
 _ROUNDING_MM = 0.1
@@ -31,7 +31,7 @@ class Placement:
     note: str = ""
 
     @classmethod
-    def of(cls, frames: Sequence[Frame]) -> "Placement":
+    def of(cls, frames: Sequence[Frame]) -> Placement:
         first = frames[0]
         normal = normal_of(first)
         across = np.array(first.orientation[:3]) / np.linalg.norm(first.orientation[:3])

@@ -7,11 +7,11 @@ import numpy as np
 from pydicom import Dataset, FileMetaDataset
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
-from slicewise_data.anatomy import anatomy_of, colour_of
+from slicewise_data.core.anatomy import anatomy_of, colour_of
+from slicewise_data.core.files import atomic_path
 from slicewise_data.dicom.derived import DerivedMask, item, long_string
 from slicewise_data.dicom.placement import pixel_to_patient
 from slicewise_data.dicom.polygons import outlines
-from slicewise_data.files import atomic_path
 
 # Detached Study Management: retired, but what planning systems expect in a reference to a study.
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"

@@ -19,13 +19,13 @@ from pydicom.sr.coding import Code
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian
 from pydicom.valuerep import format_number_as_ds
 
-from slicewise_data.anatomy import anatomy_of, colour_of
+from slicewise_data.core.anatomy import anatomy_of, colour_of
+from slicewise_data.core.errors import NotApplicableError
+from slicewise_data.core.files import atomic_path
+from slicewise_data.core.volume import spacing_of
 from slicewise_data.dicom.derived import UTF_8, DerivedMask, item, long_string
 from slicewise_data.dicom.placement import pixel_to_patient
 from slicewise_data.dicom.stacks import heights
-from slicewise_data.errors import NotApplicableError
-from slicewise_data.files import atomic_path
-from slicewise_data.volume import spacing_of
 
 _ANATOMICAL_STRUCTURE = Code("91723000", "SCT", "Anatomical Structure")
 _TISSUE = Code("85756007", "SCT", "Tissue")

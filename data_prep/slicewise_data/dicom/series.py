@@ -10,17 +10,17 @@ import numpy as np
 from pydicom import Dataset, uid
 from pydicom.pixels import apply_modality_lut, get_decoder
 
+from slicewise_data.core.errors import InputError, describe
+from slicewise_data.core.volume import AIR_HU, Volume
 from slicewise_data.dicom.headers import Annotation, Frame, SeriesInfo, frame_value
 from slicewise_data.dicom.isolated import IsolatedDecoder
 from slicewise_data.dicom.placement import Placement
 from slicewise_data.dicom.sources import Source
-from slicewise_data.errors import InputError, describe
-from slicewise_data.volume import AIR_HU, Volume
 
 _INT16 = np.iinfo(np.int16)
 _LOWEST_HU = -1024
 # pydicom would try GDCM first, which can abort the whole process on a damaged file.
-_SAFE_PLUGINS = ("pydicom", "pyjpegls", "pylibjpeg", "pillow")
+_SAFE_PLUGINS = ("pydicom", "pylibjpeg", "pillow")
 
 
 @dataclass
@@ -69,7 +69,7 @@ def _decoded(dataset: Dataset, indices: list[int | None], isolated: IsolatedDeco
     syntax = dataset.file_meta.TransferSyntaxUID
     decoder = get_decoder(syntax)
     plugin = next((name for name in _SAFE_PLUGINS if name in decoder.available_plugins), "")
-    needs_gdcm = syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit)
+    needs_gdcm = syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit, *uid.JPEGLSTransferSyntaxes)
     wanted = [index or 0 for index in indices]
     if needs_gdcm:
         return iter(isolated.decode(dataset, wanted))

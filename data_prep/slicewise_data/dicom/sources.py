@@ -11,9 +11,9 @@ from typing import IO
 import pydicom
 from pydicom import Dataset, uid
 
-from slicewise_data import limits
-from slicewise_data.errors import InputError
-from slicewise_data.files import is_hidden, stamp
+from slicewise_data.core import limits
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.files import is_hidden, stamp
 
 HEAD_BYTES = 132
 # Without a preamble, a file starts with an element of group 2 or 8.

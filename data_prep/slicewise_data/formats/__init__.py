@@ -8,9 +8,10 @@ from types import ModuleType
 
 import numpy as np
 
-from slicewise_data.errors import InputError, SlicewiseError, describe
-from slicewise_data.files import atomic_path
-from slicewise_data.volume import LabelMap, Volume
+from slicewise_data.core.errors import InputError, SlicewiseError, describe
+from slicewise_data.core.files import atomic_path
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
 
 _SUFFIXES = {
     "nifti": (".nii.gz", ".nii"),
@@ -42,19 +43,19 @@ def read_volume(path: Path) -> Volume:
         return module.read_volume(path)
 
 
-def read_labels(path: Path) -> LabelMap:
+def read_labels(path: Path) -> Structures:
     with _reading(path) as module:
         return module.read_labels(path)
 
 
-def write_labels(labels: LabelMap, path: Path) -> None:
+def write_labels(labels: Structures, path: Path) -> None:
     if format_of(path) in (None, "arrays") or suffix_of(path) in (".jpg", ".jpeg", ".nhdr", ".mhd"):
         raise InputError(f"cannot write a mask as {path.name}: use .nii.gz, .nii, .nrrd, .mha or .png")
     with atomic_path(path) as partial:
         _module(path).write_labels(labels, partial)
 
 
-def as_labels(volume: Volume) -> LabelMap:
+def as_labels(volume: Volume) -> Structures:
     """An image of whole numbers as a label map."""
     if len(volume.voxels) != 1:
         raise InputError(f"{volume.source} has {len(volume.voxels)} channels, but a label map has one")
@@ -67,7 +68,7 @@ def as_labels(volume: Volume) -> LabelMap:
     low, high = int(values.min()), int(values.max())
     if low < 0 or high > np.iinfo(np.uint16).max:
         raise InputError(f"{volume.source} holds values from {low} to {high}, but labels run from 0 to 65535")
-    return LabelMap(values.astype(np.min_scalar_type(high), copy=False), volume.affine, header=volume.header)
+    return Structures(values.astype(np.min_scalar_type(high), copy=False), volume.affine, header=volume.header)
 
 
 def _module(path: Path) -> ModuleType:

@@ -5,17 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from slicewise_data.errors import InputError
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.limits import check_voxel_count
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
 from slicewise_data.formats import as_labels, suffix_of
-from slicewise_data.limits import check_voxel_count
-from slicewise_data.volume import LabelMap, Volume
 
 
 def read_volume(path: Path) -> Volume:
     return read_stack([path], "image")
 
 
-def read_labels(path: Path) -> LabelMap:
+def read_labels(path: Path) -> Structures:
     return as_labels(read_stack([path], "label"))
 
 

@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from slicewise_data.errors import InputError
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.limits import check_voxel_count
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import LPS_TO_RAS, Volume, spacing_of
 from slicewise_data.formats import as_labels
-from slicewise_data.limits import check_voxel_count
-from slicewise_data.structures import merge_structures
-from slicewise_data.volume import LPS_TO_RAS, LabelMap, Volume, spacing_of
 
 
 def read_volume(path: Path) -> Volume:
     return _read(path)[0]
 
 
-def read_labels(path: Path) -> LabelMap:
+def read_labels(path: Path) -> Structures:
     volume, fields = _read(path)
     segments = [match[1] for key in fields if (match := re.fullmatch(r"(Segment\d+)_Name", key))]
     if not segments:
@@ -27,10 +27,10 @@ def read_labels(path: Path) -> LabelMap:
     values = {key: int(fields.get(f"{key}_LabelValue", 1)) for key in segments}
     masks = ((fields[f"{key}_Name"], volume.voxels[layers[key]] == values[key]) for key in segments)
     # An empty segment is one that was not drawn yet.
-    return merge_structures(((name, mask) for name, mask in masks if mask.any()), volume.shape, volume.affine)
+    return Structures.from_masks(((name, mask) for name, mask in masks if mask.any()), volume.shape, volume.affine)
 
 
-def write_labels(labels: LabelMap, path: Path) -> None:
+def write_labels(labels: Structures, path: Path) -> None:
     image = sitk.GetImageFromArray(labels.voxels.T)
     lps, spacing = LPS_TO_RAS @ labels.affine, spacing_of(labels.affine)
     image.SetSpacing(spacing.tolist())

@@ -7,10 +7,11 @@ import nibabel as nib
 import numpy as np
 from isal import igzip
 
-from slicewise_data.errors import InputError
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.limits import check_voxel_count
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume, largest_shift, spacing_of
 from slicewise_data.formats import as_labels
-from slicewise_data.limits import check_voxel_count
-from slicewise_data.volume import LabelMap, Volume, largest_shift, spacing_of
 
 _MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
 _GEOMETRY_FIELDS = (
@@ -50,11 +51,11 @@ def read_volume(path: Path) -> Volume:
     )
 
 
-def read_labels(path: Path) -> LabelMap:
+def read_labels(path: Path) -> Structures:
     return as_labels(read_volume(path))
 
 
-def write_labels(labels: LabelMap, path: Path) -> None:
+def write_labels(labels: Structures, path: Path) -> None:
     write_array(labels.voxels, labels.affine, path, labels.header)
 
 

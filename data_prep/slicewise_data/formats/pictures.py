@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from slicewise_data.errors import InputError
+from slicewise_data.core.errors import InputError
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
 from slicewise_data.formats import as_labels
-from slicewise_data.volume import LabelMap, Volume
 
 _WHITE = 255
 # Pascal VOC's convention for pixels that were left unlabelled in a palette mask.
@@ -21,7 +22,7 @@ def read_volume(path: Path) -> Volume:
     return _as_volume(np.asarray(picture), path)
 
 
-def read_labels(path: Path) -> LabelMap:
+def read_labels(path: Path) -> Structures:
     """A black-and-white mask, however it was saved, becomes 0 and 1. Other values are labels as they stand."""
     picture = _open(path)
     lossy = path.suffix.lower() in (".jpg", ".jpeg")
@@ -34,7 +35,7 @@ def read_labels(path: Path) -> LabelMap:
         if not is_grey or (_IGNORED_INDEX in used and (palette != palette[:, :1]).any()):
             indices = np.asarray(picture).T[..., None]
             ignored = indices == _IGNORED_INDEX
-            return LabelMap(np.where(ignored, 0, indices), np.eye(4), ignored=ignored if ignored.any() else None)
+            return Structures(np.where(ignored, 0, indices), np.eye(4), ignored=ignored if ignored.any() else None)
         grey = colours[..., 0]
     elif picture.mode in ("RGB", "RGBA") and not lossy:
         colours = np.asarray(picture.convert("RGB"))
@@ -52,9 +53,9 @@ def read_labels(path: Path) -> LabelMap:
     return _as_label_map(grey, path)
 
 
-def write_labels(labels: LabelMap, path: Path) -> None:
+def write_labels(labels: Structures, path: Path) -> None:
     """A palette image: the values are the labels, and any viewer shows them in colour."""
-    from slicewise_data.anatomy import colour_of
+    from slicewise_data.core.anatomy import colour_of
 
     if labels.shape[2] != 1:
         raise InputError(f"a mask of {labels.shape[2]} slices cannot be written as a picture")
@@ -85,5 +86,5 @@ def _as_volume(pixels: np.ndarray, path: Path) -> Volume:
     return Volume(channels.T[..., None], np.eye(4), space="picture", source=path.name)
 
 
-def _as_label_map(values: np.ndarray, path: Path) -> LabelMap:
+def _as_label_map(values: np.ndarray, path: Path) -> Structures:
     return as_labels(_as_volume(values, path))

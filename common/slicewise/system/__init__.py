@@ -1,0 +1,1 @@
+"""The process that slicewise runs in: its console, and its libraries' telemetry."""

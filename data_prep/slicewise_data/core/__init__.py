@@ -1,0 +1,1 @@
+"""Volumes, structures, geometry, errors and files. Nothing here knows a file format."""

@@ -1,0 +1,111 @@
+"""The few numbers per case from which a plan is derived. Axes are (z, y, x): to the head, front and right."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from slicewise_data.core.boxes import Box, box_above, box_shape, label_boxes, whole
+from slicewise_data.core.orientation import AxisOrder, thick_axis
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import BODY_THRESHOLD_HU, Space, Volume
+
+_PERCENTILES = (0.5, 5, 95, 99.5)
+_LARGEST_SAMPLE = 200_000
+
+
+@dataclass(frozen=True)
+class StructurePrint:
+    voxels: int
+    # The centre's offset from the middle of the body, in mm, and the standard deviation of positions about it.
+    centre: np.ndarray
+    spread: np.ndarray
+    # Width in a slice, in mm: four times area over outline, which is a disc's diameter.
+    width: float
+    is_one_piece: bool
+    # (channels, 4): the 0.5th, 5th, 95th and 99.5th percentile of intensity.
+    intensities: np.ndarray
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    space: Space
+    modality: str | None
+    channels: int
+    looks_like_ct: bool
+    lowest: float
+    highest: float
+    # The patient axis along which the slices are thick, if they are. The other fields take that axis as z.
+    thick_axis: int | None
+    spacing: np.ndarray
+    shape: tuple[int, ...]
+    body_shape: tuple[int, ...]
+    labels_lie_in_body: bool
+    structures: dict[int, StructurePrint]
+    # For each pair of structures that share voxels, the share of the smaller one that is shared.
+    overlaps: dict[tuple[int, int], float]
+
+
+def body_threshold(is_ct: bool) -> float:
+    """Voxels up to this are air in CT, or the zeros around a masked MR."""
+    return BODY_THRESHOLD_HU if is_ct else 0
+
+
+def fingerprint(image: Volume, labels: Structures) -> Fingerprint:
+    order = AxisOrder.of(image.affine, thick_axis_first=True)
+    voxels, spacing = order.turn(image.voxels), order.spacing(image.affine)
+    layers, shape = [order.turn(layer) for layer in labels.layers], voxels.shape[1:]
+    looks_like_ct = image.space != "picture" and image.looks_like_ct()
+    body = box_above(voxels[0], body_threshold(looks_like_ct or image.modality == "CT")) or whole(shape)
+    found = [(value, box, layer) for layer in layers for value, box in label_boxes(layer).items()]
+    middle = np.array([(side.start + side.stop - 1) / 2 for side in body])
+    return Fingerprint(
+        space=image.space,
+        modality=image.modality,
+        channels=len(voxels),
+        looks_like_ct=looks_like_ct,
+        lowest=float(voxels.min()),
+        highest=float(voxels.max()),
+        thick_axis=thick_axis(AxisOrder.of(image.affine).spacing(image.affine)),
+        spacing=spacing,
+        shape=shape,
+        body_shape=box_shape(body),
+        labels_lie_in_body=all(
+            outer.start - 1 <= inner.start and inner.stop <= outer.stop + 1
+            for _, box, _ in found
+            for inner, outer in zip(box, body, strict=True)
+        ),
+        structures={
+            value: _structure(layer[box] == value, voxels[(slice(None), *box)], box, middle, spacing)
+            for value, box, layer in found
+        },
+        overlaps=labels.overlaps(),
+    )
+
+
+def _structure(
+    mask: np.ndarray, voxels: np.ndarray, box: Box, middle: np.ndarray, spacing: np.ndarray
+) -> StructurePrint:
+    count = int(np.count_nonzero(mask))
+    centre, spread = np.zeros(3), np.zeros(3)
+    for axis, side in enumerate(box):
+        weights = mask.sum(axis=tuple({0, 1, 2} - {axis}))
+        positions = (np.arange(side.start, side.stop) - middle[axis]) * spacing[axis]
+        centre[axis] = np.average(positions, weights=weights)
+        spread[axis] = np.sqrt(np.average((positions - centre[axis]) ** 2, weights=weights))
+    padded = np.pad(mask, ((0, 0), (1, 1), (1, 1)))
+    outline = sum(np.count_nonzero(np.diff(padded, axis=axis)) * spacing[3 - axis] for axis in (1, 2))
+    # A large structure is judged on a coarser grid, which is as telling and much quicker.
+    step = max(1, round((count / _LARGEST_SAMPLE) ** (1 / 3)))
+    coarse = (slice(None, None, step),) * 3 if mask[::step, ::step, ::step].any() else whole(mask.shape)
+    pieces = np.bincount(ndimage.label(mask[coarse], np.ones((3, 3, 3)))[0].ravel())[1:]
+    return StructurePrint(
+        voxels=count,
+        centre=centre,
+        spread=spread,
+        width=float(4 * count * spacing[1] * spacing[2] / outline),
+        is_one_piece=bool(pieces.max() > 0.98 * pieces.sum()),
+        intensities=np.percentile(
+            voxels[(slice(None), *coarse)][:, mask[coarse]].astype(float), _PERCENTILES, axis=1
+        ).T,
+    )
