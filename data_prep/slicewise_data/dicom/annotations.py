@@ -23,7 +23,7 @@ Structure = tuple[str, Callable[[], np.ndarray]]
 
 
 def read_labels(series: Series, wanted: Collection[str] | None = None) -> Structures:
-    """All structures of the series' annotations, or those whose `structure_key` is wanted. Empty ones count as undrawn."""
+    """The structures of the annotations, or those whose `structure_key` is wanted. Empty ones count as undrawn."""
     placement, drawn_in = series.placement, dict[str, Source]()
 
     def masks() -> Iterator[tuple[str, np.ndarray]]:
