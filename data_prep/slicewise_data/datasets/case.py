@@ -11,7 +11,7 @@ import numpy as np
 from slicewise_data import formats
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.regridding import on_grid_of
-from slicewise_data.core.structures import Structures
+from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.core.volume import Volume, largest_shift
 
 # Reads a case. The argument holds the `structure_key` of each wanted structure, or is None for all.
@@ -44,6 +44,12 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     # Licence and credit, which a trained bundle repeats.
     credit: dict[str, str] = field(default_factory=dict)
+    # What the layout chose or left out, in sentences for the user.
+    notes: list[str] = field(default_factory=list)
+    # By the values in `names`: the colours and types that the layout states.
+    traits: dict[int, Traits] = field(default_factory=dict)
+    # The names of those `cases` that the layout sets aside for validation, if it does.
+    validation_names: list[str] = field(default_factory=list)
 
 
 def file_case(

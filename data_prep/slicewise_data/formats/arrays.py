@@ -9,7 +9,8 @@ from slicewise_data.core.errors import InputError
 from slicewise_data.core.limits import check_voxel_count
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import Volume
-from slicewise_data.formats import as_labels, suffix_of
+from slicewise_data.formats.label_maps import as_labels
+from slicewise_data.formats.suffixes import suffix_of
 
 
 def read_volume(path: Path) -> Volume:

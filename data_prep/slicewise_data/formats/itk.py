@@ -1,6 +1,5 @@
 """NRRD and MetaImage through SimpleITK, including 3D Slicer's layered `.seg.nrrd`."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,9 @@ from slicewise_data.core.errors import InputError
 from slicewise_data.core.limits import check_voxel_count
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import LPS_TO_RAS, Volume, spacing_of
-from slicewise_data.formats import as_labels
+from slicewise_data.formats.label_maps import as_labels
+from slicewise_data.formats.slicer import fields_of, structures_in
+from slicewise_data.formats.suffixes import suffix_of
 
 
 def read_volume(path: Path) -> Volume:
@@ -19,19 +20,18 @@ def read_volume(path: Path) -> Volume:
 
 def read_labels(path: Path) -> Structures:
     volume, fields = _read(path)
-    segments = [match[1] for key in fields if (match := re.fullmatch(r"(Segment\d+)_Name", key))]
-    if not segments:
-        return as_labels(volume)
-    # Before Slicer 4.11 each segment had a layer to itself, and no Layer or LabelValue field.
-    layers = {key: int(fields.get(f"{key}_Layer", key.removeprefix("Segment"))) for key in segments}
-    values = {key: int(fields.get(f"{key}_LabelValue", 1)) for key in segments}
-    masks = ((fields[f"{key}_Name"], volume.voxels[layers[key]] == values[key]) for key in segments)
-    # An empty segment is one that was not drawn yet.
-    return Structures.from_masks(((name, mask) for name, mask in masks if mask.any()), volume.shape, volume.affine)
+    return structures_in(volume, fields) or as_labels(volume)
 
 
 def write_labels(labels: Structures, path: Path) -> None:
-    image = sitk.GetImageFromArray(labels.voxels.T)
+    is_layered = suffix_of(path) == ".seg.nrrd"
+    if is_layered and len(labels.layers) > 1:
+        image = sitk.GetImageFromArray(np.stack([layer.T for layer in labels.layers], axis=-1), isVector=True)
+    else:
+        image = sitk.GetImageFromArray(labels.voxels.T)
+    if is_layered:
+        for key, text in fields_of(labels).items():
+            image.SetMetaData(key, text)
     lps, spacing = LPS_TO_RAS @ labels.affine, spacing_of(labels.affine)
     image.SetSpacing(spacing.tolist())
     image.SetOrigin(lps[:3, 3].tolist())

@@ -11,7 +11,7 @@ from slicewise_data.core.errors import InputError
 from slicewise_data.core.limits import check_voxel_count
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import Volume, largest_shift, spacing_of
-from slicewise_data.formats import as_labels
+from slicewise_data.formats.label_maps import as_labels
 
 _MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
 _GEOMETRY_FIELDS = (

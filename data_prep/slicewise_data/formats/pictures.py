@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import Volume
-from slicewise_data.formats import as_labels
+from slicewise_data.formats.label_maps import as_labels
 
 _WHITE = 255
 # Pascal VOC's convention for pixels that were left unlabelled in a palette mask.
