@@ -7,14 +7,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from slicewise import __version__
-from slicewise_data.core.anatomy import colour_of
+from slicewise_data.core.anatomy import colour_of, hex_colour
 
 
 def render(template: str, **values: Any) -> str:
+    """The template of this name, filled with the values."""
     return _environment().get_template(template).render(values)
 
 
 def data_url(content: bytes, media_type: str = "image/jpeg") -> str:
+    """The content as a URL, so that a page needs no other file."""
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
@@ -29,7 +31,8 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     environment.globals["version"] = __version__
+    environment.globals["colour_of"] = colour_of
     environment.filters["data_url"] = data_url
-    environment.filters["css_colour"] = lambda value: "#{:02x}{:02x}{:02x}".format(*colour_of(value))
+    environment.filters["css_colour"] = hex_colour
     environment.filters["figure"] = lambda value, digits=3: "n/a" if value is None else f"{value:.{digits}f}"
     return environment

@@ -81,3 +81,13 @@ def colour_of(value: int) -> Colour:
     hue, saturation, brightness = step * 0.381966 % 1, (0.85, 0.5)[step // 8 % 2], (1.0, 0.75)[step // 16 % 2]
     red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(hue, saturation, brightness))
     return red, green, blue
+
+
+def hex_colour(colour: Colour) -> str:
+    """A colour as `#rrggbb`."""
+    return "#{:02x}{:02x}{:02x}".format(*colour)
+
+
+def type_of(name: str, stated: str | None = None) -> str | None:
+    """A structure's ROI type: the one that its file states, unless its name tells better."""
+    return "EXTERNAL" if name_key(name) in ("body", "external") else stated
