@@ -67,7 +67,7 @@ def test_tiling_and_resampling_shift_nothing(shape, spacing, planes, neighbours,
     centre = np.multiply(shape, (0.4, 0.55, 0.45))
     ball = sum((grid - at) ** 2 for grid, at in zip(np.indices(shape), centre, strict=True)) < 64
     prepared = segmenter.prepare(api.Volume(ball.astype(np.float32), np.diag([-1, 1, 1, 1])), [plan], any_size=True)
-    mask = segmenter.best_classes(prepared, [segmenter.Member(plan, thresholding(plan))]) == 1
+    mask = segmenter.predict(prepared, [segmenter.Member(plan, thresholding(plan))]).classes[0] == 1
     assert dice(mask, ball) > 0.94
     assert np.argwhere(mask).mean(axis=0) == pytest.approx(np.argwhere(ball).mean(axis=0), abs=0.15)
 
@@ -86,7 +86,7 @@ def test_way_back_equals_trilinear_interpolation_of_all_classes():
     smooth = torch.nn.functional.interpolate(8 * torch.randn(1, 14, 3, 5, 5), (9, 20, 22), mode="trilinear").softmax(1)
     expected = torch.nn.functional.interpolate(smooth, (20, 67, 70), mode="trilinear")[0].argmax(0).numpy()
     target = np.zeros(expected.shape, np.uint8)
-    resample_classes(map(likely_classes, smooth[0].numpy().swapaxes(0, 1)), 9, target)
+    resample_classes(([likely_classes(scores)] for scores in smooth[0].numpy().swapaxes(0, 1)), 9, [target])
     assert (target != expected).mean() < 1e-4
 
 

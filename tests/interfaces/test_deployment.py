@@ -84,7 +84,10 @@ def test_default_runtime_agrees_with_float32_torch(model):
     image, labels = phantom.abdomen(60, (150, 150, 50))
     reference = api.Model(model)
     reference.members = [
-        Member(reference.plan, TorchPredictor(load_network(Bundle(model)), torch.device("cpu"), torch.float32))
+        Member(
+            reference.plan,
+            TorchPredictor(load_network(Bundle(model)), reference.plan, torch.device("cpu"), torch.float32),
+        )
     ]
     fast, exact = api.load(model).segment(image).voxels, reference.segment(image).voxels
     for value in labels.names:

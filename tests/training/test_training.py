@@ -140,15 +140,15 @@ def test_published_schedules():
 
 
 def test_undrawn_structure_and_ignored_voxels_are_not_punished():
-    classes, logits = torch.zeros(1, 4, 4, dtype=torch.uint8), torch.zeros(1, 3, 4, 4)
+    classes, logits = torch.zeros(1, 1, 4, 4, dtype=torch.uint8), torch.zeros(1, 3, 4, 4)
     logits[:, 2] = 20
     undrawn, drawn = torch.tensor([[False, False, True]]), torch.zeros(1, 3, dtype=torch.bool)
-    assert segmentation_loss([logits], classes, undrawn, Settings()) < 1e-3
-    assert segmentation_loss([logits], classes, drawn, Settings()) > 10
-    assert segmentation_loss([logits], classes + 255, drawn, Settings()) == 0
-    assert segmentation_loss([logits, logits[..., :2, :2]], classes, drawn, Settings(side_weight=1)) == pytest.approx(
-        40, abs=0.1
-    )
+    assert segmentation_loss([logits], classes, undrawn, Settings(), [slice(0, 3)]) < 1e-3
+    assert segmentation_loss([logits], classes, drawn, Settings(), [slice(0, 3)]) > 10
+    assert segmentation_loss([logits], classes + 255, drawn, Settings(), [slice(0, 3)]) == 0
+    assert segmentation_loss(
+        [logits, logits[..., :2, :2]], classes, drawn, Settings(side_weight=1), [slice(0, 3)]
+    ) == pytest.approx(40, abs=0.1)
 
 
 def test_killed_run_resumes_to_the_same_weights(small, tmp_path):

@@ -75,10 +75,10 @@ class Segmenting(Task):
         return self.infer(work.result, maps), maps or ()
 
     def infer(self, prepared: Any, maps: ProbabilityMaps | None) -> Any:
-        return self.model.classes(prepared, maps)
+        return self.model.predict(prepared, maps)
 
     def finish(self, inferred: Any, volume: Volume) -> Mask:
-        return segmenter.finish(inferred, volume, self.model.plan)
+        return self.model.finish(inferred, volume)
 
     def write_results(self, work: Work, volume: Volume) -> Row:
         (inferred, probabilities), series = work.result, work.input.series

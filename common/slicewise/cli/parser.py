@@ -60,6 +60,12 @@ def _positive(text: str) -> float:
     return value
 
 
+def _share(text: str) -> float:
+    if not isinstance(value := _literal(text), int | float) or not 0 <= value <= 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number from 0 to 1")
+    return value
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="slicewise", description="Train a segmentation model on your own scans, then run it over DICOM studies."
@@ -112,6 +118,12 @@ def make_parser() -> argparse.ArgumentParser:
     segment.add_argument("--study_date", help="from a server: only this YYYYMMDD, or the range YYYYMMDD-YYYYMMDD")
     segment.add_argument("--store", help="send these back to the server: seg, rtstruct or both")
     segment.add_argument("--scheduler", metavar="ADDRESS", help="spread the batch over this Dask scheduler's workers")
+    segment.add_argument(
+        "--min_confidence",
+        type=_share,
+        default=argparse.SUPPRESS,
+        help="skip a scan whose mask is expected to have a lower Dice; 0 takes every scan",
+    )
     _add_runtime(segment)
 
     evaluate = command("evaluate", "score a model, or a folder of masks, against labels")
@@ -155,6 +167,7 @@ def _add_runtime(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", default="auto", help="auto, or float32 for the reference result")
     parser.add_argument("--flips", action="store_true", help="average over the flips that the plan allows")
     parser.add_argument("--any_size", action="store_true", help="also take scans far wider than the training scans")
+    parser.add_argument("--trust_config", action="store_true", help="run a bundle's edited config, and any code in it")
 
 
 def _add_training(parser: argparse.ArgumentParser, minutes: float | None) -> None:

@@ -25,7 +25,7 @@ def export(bundle: Bundle, output: Path) -> None:
     if output.exists() and any(output.iterdir()) and (target.weights_file.exists() or not target.onnx_file.exists()):
         raise UsageError(f"{output} is neither empty nor an earlier export; choose another output_dir")
     plan, network = bundle.plan(), load_network(bundle)
-    module, (height, width) = Probabilities(network).eval(), plan.patch_size
+    module, (height, width) = Probabilities(network, plan).eval(), plan.patch_size
     axes = {0: "batch", 2: "height", 3: "width"} if network.exports_any_size else {0: "batch"}
     shapes = [(1, height, width), (3, height + 24, width + 37) if network.exports_any_size else (3, height, width)]
     with atomic_path(target.onnx_file) as partial:

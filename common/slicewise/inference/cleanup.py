@@ -1,17 +1,19 @@
 """Clean-up of a class map. Training turns a step on for a structure only where validation shows a gain."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from slicewise.plan.plan import Plan
 from slicewise_data.core.boxes import grow, label_boxes
 
 
-def clean(classes: np.ndarray, plan: Plan) -> None:
-    """Apply the plan's clean-up in place."""
-    if not plan.keep_largest and not plan.closing:
+def clean(classes: np.ndarray, values: Sequence[int], plan: Plan) -> None:
+    """Apply the plan's clean-up, in place, to the class map of the layer that holds these label values."""
+    if not {*plan.keep_largest, *plan.closing} & set(values):
         return
     boxes = label_boxes(classes)
-    for value, number in plan.class_of.items():
+    for number, value in enumerate(values, start=1):
         if number in boxes:
             region = classes[grow(boxes[number], [1] * 3, classes.shape)]
             if value in plan.keep_largest:

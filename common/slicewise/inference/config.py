@@ -48,10 +48,14 @@ class VolumeInferer(Inferer):
         """`network` is a torch module, or a function from tiles to probabilities such as the model's own runtime."""
         source = inputs.meta["source"]
         prepared = segmenter.Prepared([source.grid], [np.moveaxis(inputs.as_tensor()[0].cpu().numpy(), 0, -1)])
-        predict = TorchPredictor(network, inputs.device) if isinstance(network, torch.nn.Module) else network
+        predict = (
+            TorchPredictor(network, self.model.plan, inputs.device) if isinstance(network, torch.nn.Module) else network
+        )
         members = [segmenter.Member(self.model.plan, predict)]
-        classes = segmenter.best_classes(prepared, members, self.model.flips, kwargs.get("maps"))
-        return with_source(classes[None, None], source.volume)
+        prediction = segmenter.predict(prepared, members, self.model.flips, kwargs.get("maps"))
+        classes = with_source(prediction.classes[0][None, None], source.volume)
+        classes.meta["source"].prediction = prediction
+        return classes
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numpy as np
 from slicewise.inference import segmenter
 from slicewise.inference.mask import Mask
 from slicewise.inference.probability_maps import ProbabilityMaps
-from slicewise.inference.segmenter import Member, Prepared
+from slicewise.inference.segmenter import Member, Prediction, Prepared
 from slicewise.inference.sliding import Predictor
 from slicewise.plan.plan import Plan
 from slicewise.store.bundle import Bundle
@@ -21,6 +21,7 @@ from slicewise_data.core.files import digest
 from slicewise_data.core.volume import Volume
 
 PRECISIONS = ("auto", "float32")
+MIN_CONFIDENCE = 0.5
 
 
 class Model:
@@ -33,20 +34,23 @@ class Model:
         precision: str = "auto",
         flips: bool = False,
         any_size: bool = False,
+        min_confidence: float = MIN_CONFIDENCE,
+        trust_config: bool = False,
     ) -> None:
         self._names = [bundles] if isinstance(bundles, str | Path) else list(bundles)
         self.device, self.precision, self.flips, self.any_size = str(device), precision, flips, any_size
+        self.min_confidence, self.trust_config = min_confidence, trust_config
 
     def segment(self, scan: str | Path | Volume) -> Mask:
         """The mask of an image file, a folder with one DICOM series, or a `Volume`, on the scan's own grid."""
         volume = as_volume(scan)
-        return segmenter.finish(self.classes(self.prepare(volume)), volume, self.plan)
+        return self.finish(self.predict(self.prepare(volume)), volume)
 
     def segment_with_probabilities(self, scan: str | Path | Volume) -> tuple[Mask, ProbabilityMaps]:
         """The mask, and each label value with its probability map. Each map is made when it is asked for."""
         volume = as_volume(scan)
         maps = ProbabilityMaps(self.plan)
-        return segmenter.finish(self.classes(self.prepare(volume), maps), volume, self.plan), maps
+        return self.finish(self.predict(self.prepare(volume), maps), volume), maps
 
     def load(self) -> Model:
         """Read and compile now, so that a fault in the model is not blamed on the first scan."""
@@ -59,13 +63,19 @@ class Model:
     def probabilities(self, prepared: Prepared) -> Iterator[np.ndarray]:
         return segmenter.probabilities(prepared, self.members, self.flips)
 
-    def classes(self, prepared: Prepared, maps: ProbabilityMaps | None = None) -> np.ndarray:
-        return segmenter.best_classes(prepared, self.members, self.flips, maps)
+    def predict(self, prepared: Prepared, maps: ProbabilityMaps | None = None) -> Prediction:
+        """The second of `segment`'s three steps: the network, and the way back to the scan's grid."""
+        return segmenter.predict(prepared, self.members, self.flips, maps)
+
+    def finish(self, prediction: Prediction, volume: Volume) -> Mask:
+        """The last step: the mask with its confidence. A scan below `min_confidence` is turned down."""
+        return segmenter.finish(prediction, volume, self.plan, self.min_confidence)
 
     @property
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `load` that give this model again."""
-        return {name: getattr(self, name) for name in ("device", "precision", "flips", "any_size")}
+        names = ("device", "precision", "flips", "any_size", "min_confidence", "trust_config")
+        return {name: getattr(self, name) for name in names}
 
     @property
     def labels(self) -> dict[int, str]:
@@ -84,7 +94,7 @@ class Model:
         if self.precision not in PRECISIONS:
             raise unknown_name("precision", str(self.precision), PRECISIONS)
         first, *others = plans = [bundle.plan() for bundle in self.bundles]
-        for name in ("labels", "modality", "space", "acquired_slices"):
+        for name in ("labels", "layers", "modality", "space", "acquired_slices"):
             if any(getattr(other, name) != getattr(first, name) for other in others):
                 raise UsageError(f"the models of an ensemble must agree in their {name}")
         if self.flips and not any(plan.flips for plan in plans):
@@ -101,7 +111,8 @@ class Model:
     def identity(self) -> str:
         """Differs between any two models that may give different masks."""
         networks = [bundle.network_digest for bundle in self.bundles]
-        plans = [plan.model_dump(exclude={"widest_mm"}) for plan in self.plans]
+        # A field that a plan's file lacks does not count, so that results on a server keep their UIDs.
+        plans = [plan.model_dump(exclude={"widest_mm"}, exclude_unset=True) for plan in self.plans]
         return digest(networks, plans, self.precision, self.flips)
 
     def _predictor(self, bundle: Bundle, plan: Plan) -> Predictor:
@@ -115,7 +126,7 @@ class Model:
 
             if (device := choose_device(self.device)).type == "cuda":
                 return TorchPredictor(
-                    load_network(bundle), device, torch.float32 if self.precision == "float32" else None
+                    load_network(bundle), plan, device, torch.float32 if self.precision == "float32" else None
                 )
 
         from slicewise.inference.openvino_runtime import OpenVinoPredictor, network_graph
@@ -129,9 +140,11 @@ def load(
     precision: str = "auto",
     flips: bool = False,
     any_size: bool = False,
+    min_confidence: float = MIN_CONFIDENCE,
+    trust_config: bool = False,
 ) -> Model:
     """Open a trained bundle's folder or a shipped bundle's name. Several of them make an ensemble."""
-    return Model(model, device, precision, flips, any_size).load()
+    return Model(model, device, precision, flips, any_size, min_confidence, trust_config).load()
 
 
 def as_volume(scan: str | Path | Volume) -> Volume:

@@ -62,7 +62,7 @@ def network_graph(bundle: Bundle, plan: Plan) -> ov.Model:
     """The bundle's network with its softmax, from the cache if it was converted before."""
     if not bundle.weights_file.is_file():
         return ov.Core().read_model(bundle.onnx_file)
-    name = digest(bundle.network_digest, plan.patch_size, __version__, ov.__version__)
+    name = digest(bundle.network_digest, plan.patch_size, plan.layers, __version__, ov.__version__)
     cached = cache_folder() / f"{name}.xml"
     with contextlib.suppress(RuntimeError, OSError):
         if cached.exists():
@@ -84,7 +84,7 @@ def _convert(bundle: Bundle, plan: Plan) -> ov.Model:
 
     example = torch.zeros(2, plan.in_channels, *plan.patch_size)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        traced = torch.jit.trace(Probabilities(load_network(bundle)).eval(), example, check_trace=False)
+        traced = torch.jit.trace(Probabilities(load_network(bundle), plan).eval(), example, check_trace=False)
         return ov.convert_model(traced, example_input=example, input=[-1, *example.shape[1:]])
 
 

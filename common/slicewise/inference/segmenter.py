@@ -1,18 +1,19 @@
 """From a volume to its mask: the one path that validation and every interface take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
 from slicewise.inference.cleanup import clean
+from slicewise.inference.evidence import Evidence
 from slicewise.inference.mask import Mask
 from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.inference.sliding import SLAB_SLICES, Predictor, likely_classes, probability_slices
 from slicewise.plan.plan import AXES, Plan
 from slicewise.transforms.grid import ModelGrid
-from slicewise.transforms.resampling import blend, resize, weighted_slices
+from slicewise.transforms.resampling import Scores, blend, resize, weighted_slices
 from slicewise_data.core.boxes import box_shape, relabel
 from slicewise_data.core.errors import InputError, NotApplicableError
 from slicewise_data.core.threads import made_ahead
@@ -36,6 +37,14 @@ class Prepared:
 
     grids: list[ModelGrid]
     images: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Each layer's class map on the scan's own grid, before clean-up, and the grounds for trusting them."""
+
+    classes: list[np.ndarray]
+    evidence: Evidence
 
 
 def check_modality(modality: str | None, plan: Plan) -> None:
@@ -71,6 +80,7 @@ def _check_width(volume: Volume, grid: ModelGrid, plan: Plan) -> None:
 
 
 def prepare(volume: Volume, plans: Sequence[Plan], any_size: bool) -> Prepared:
+    """The volume as each member's network takes it, unless it is not for them."""
     for plan in plans:
         check_applicable(volume, plan)
     first = ModelGrid.of(volume, plans[0])
@@ -91,20 +101,33 @@ def probabilities(prepared: Prepared, members: Sequence[Member], flips: bool = F
     return _mean(streams)
 
 
-def best_classes(
+def predict(
     prepared: Prepared, members: Sequence[Member], flips: bool = False, maps: ProbabilityMaps | None = None
-) -> np.ndarray:
-    """The class map on the scan's own grid."""
+) -> Prediction:
+    """Run the networks, and bring what they find to the scan's own grid."""
     slices, grid = probabilities(prepared, members, flips), prepared.grids[0]
-    scores = map(likely_classes, maps.keeping(slices, grid) if maps else slices)
-    return grid.restore(made_ahead(scores, 2 * SLAB_SLICES))
+    return restored(maps.keeping(slices, grid) if maps else slices, prepared.images[0], grid, members[0].plan)
 
 
-def finish(classes: np.ndarray, volume: Volume, plan: Plan) -> Mask:
-    """Clean a class map up and give it the data set's own label values."""
-    clean(classes, plan)
-    values = relabel(classes, {number: value for value, number in plan.class_of.items()})
-    return Mask(values, volume.affine, dict(plan.labels), header=volume.header)
+def restored(slices: Iterable[np.ndarray], image: np.ndarray, grid: ModelGrid, plan: Plan) -> Prediction:
+    """From (classes, y, x) probabilities for each slice of a prepared image, however they were made."""
+    evidence, layers = Evidence(plan, image, np.array(grid.spacing)), plan.layer_channels
+
+    def witnessed(likely: list[Scores]) -> list[Scores]:
+        evidence.add(likely)
+        return likely
+
+    likely = ([likely_classes(scores[channels]) for channels in layers] for scores in slices)
+    return Prediction(grid.restore(map(witnessed, made_ahead(likely, 2 * SLAB_SLICES)), len(layers)), evidence)
+
+
+def finish(prediction: Prediction, volume: Volume, plan: Plan, min_confidence: float = 0.0) -> Mask:
+    """Judge a prediction, clean it up, and give it the data set's own label values. Its class maps are used up."""
+    layers = []
+    for classes, values in zip(prediction.classes, plan.layer_values, strict=True):
+        clean(classes, values, plan)
+        layers.append(relabel(classes, dict(enumerate(values, start=1))))
+    return Mask(layers, volume.affine, plan.labels, header=volume.header, traits=plan.traits)
 
 
 def _mirrored_slices(image: np.ndarray, member: Member, axes: tuple[int, ...]) -> Iterator[np.ndarray]:

@@ -65,14 +65,18 @@ def probability_slices(image: np.ndarray, plan: Plan, predict: Predictor) -> Ite
             else:
                 slab.add(plane, _body_box(image, slice(first, last), empty) if plane == planes[0] else slab.found())
         for scores in sums[:, : following - first].swapaxes(0, 1):
-            total = scores.sum(axis=0)
+            # Every layer's probabilities sum to the same weight.
+            total = scores[plan.layer_channels[0]].sum(axis=0)
             unseen = total == 0
-            scores[0][unseen] = total[unseen] = 1
+            total[unseen] = 1
+            for channels in plan.layer_channels:
+                scores[channels.start][unseen] = 1
             yield scores / total
         carried = sums[:, following - first :]
 
 
 def likely_classes(probabilities: np.ndarray) -> dict[int, np.ndarray]:
+    """Of one layer's (classes, y, x) probabilities, those of the classes that may win somewhere."""
     peaks = probabilities.max(axis=(1, 2))
     numbers = np.flatnonzero(peaks >= min(_NEGLIGIBLE, peaks.max()))
     return dict(zip(numbers.tolist(), probabilities[numbers], strict=True))
@@ -107,7 +111,8 @@ class _Slab:
         self.first, self.top, self.weights = first, top, weights
 
     def found(self) -> Box | None:
-        box = box_above(self.sums[1:].sum(axis=0), _WORTH_ANOTHER_LOOK)
+        structures = np.sum([self.sums[channels][1:].sum(axis=0) for channels in self.plan.layer_channels], axis=0)
+        box = box_above(structures, _WORTH_ANOTHER_LOOK)
         return box and grow(box, [_MARGIN] * 3, self.sums.shape[1:])
 
     def add(self, plane: Plane, box: Box | None) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from slicewise.networks import build_network
 from slicewise.networks.base import SliceNetwork
+from slicewise.plan.plan import Plan
 from slicewise.store.bundle import Bundle
 from slicewise_data.core.errors import InputError, UsageError, describe
 
@@ -41,19 +42,24 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 
 
 class Probabilities(nn.Module):
-    """A network followed by softmax, which is what every runtime executes."""
+    """A network followed by a softmax for each layer of the plan, which is what every runtime executes."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, plan: Plan) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.layers = network, plan.layer_channels
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(images).float().softmax(dim=1)
+        logits = self.network(images).float()
+        if len(self.layers) == 1:
+            return logits.softmax(dim=1)
+        return torch.cat([logits[:, channels].softmax(dim=1) for channels in self.layers], dim=1)
 
 
 class TorchPredictor:
-    def __init__(self, network: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        self.network = Probabilities(network).to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    """Maps tiles to probabilities, in batches that shrink when memory runs short."""
+
+    def __init__(self, network: nn.Module, plan: Plan, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        self.network = Probabilities(network, plan).to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
         self.device, self.dtype = device, dtype or fast_dtype(device)
         self.pixels_per_batch = _PIXELS_PER_BATCH[device.type]
 

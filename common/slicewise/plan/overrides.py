@@ -9,7 +9,15 @@ from slicewise_data.core.errors import unknown_name
 
 
 def check_plan_overrides(overrides: Mapping[str, Any]) -> None:
-    known = {*Plan.model_fields, "window"} - {"format_version", "labels", "space", "image_channels"}
+    known = {*Plan.model_fields, "window"} - {
+        "format_version",
+        "labels",
+        "space",
+        "image_channels",
+        "layers",
+        "traits",
+        "experience",
+    }
     for key in overrides.keys() - known:
         raise unknown_name("plan field", key, known)
     if "window" in overrides:

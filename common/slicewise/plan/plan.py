@@ -1,17 +1,20 @@
 """The plan: all that training and inference must agree on. It is derived from the data and stored in the bundle."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from slicewise.plan.records import Record
+from slicewise_data.core.anatomy import Colour, colour_of
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.files import read_json
+from slicewise_data.core.structures import Traits
 from slicewise_data.core.volume import Space
 
-# Format 2 added `widest_mm`.
-FORMAT_VERSION = 2
+# Format 2 added `widest_mm`; format 3 added `layers`, `traits` and `experience`.
+FORMAT_VERSION = 3
 
 Plane = Literal["axial", "coronal", "sagittal"]
 Axis = Literal["z", "y", "x"]
@@ -39,6 +42,9 @@ class Plan(Record):
 
     format_version: int = FORMAT_VERSION
     labels: dict[Annotated[int, Field(ge=1, le=65535)], str] = Field(min_length=1, max_length=254)
+    # Label values that exclude each other, where structures overlap. Empty for a plain label map.
+    layers: list[list[int]] = Field([])
+    traits: dict[int, Traits] = Field({})
     modality: str
     space: Space = "patient"
     image_channels: int = Field(1, ge=1)
@@ -73,22 +79,45 @@ class Plan(Record):
             raise ValueError(f"the images have {self.image_channels} channel(s), counted from 0")
         if not {*self.keep_largest, *self.closing} <= self.labels.keys():
             raise ValueError(f"keep_largest and closing list label values, which are {list(self.labels)}")
+        if sorted(itertools.chain(*self.layer_values)) != sorted(self.labels) or not all(self.layer_values):
+            raise ValueError(f"layers must hold each label value once, and those are {list(self.labels)}")
         if self.space == "picture" and (self.planes != ["axial"] or self.neighbours):
             raise ValueError("2D images have no other planes and no neighbouring slices")
         return self
 
     @property
     def in_channels(self) -> int:
+        """The network's inputs: each channel of the slice and of its neighbours."""
         return len(self.channels) * (2 * self.neighbours + 1)
 
     @property
     def out_channels(self) -> int:
-        return len(self.labels) + 1
+        """The network's outputs: each layer's background, followed by its structures."""
+        return len(self.labels) + len(self.layer_values)
+
+    @property
+    def layer_values(self) -> list[list[int]]:
+        """The label values of each layer. In a layer's class map, 0 is background and n is the nth of them."""
+        return self.layers or [sorted(self.labels)]
+
+    @property
+    def layer_channels(self) -> list[slice]:
+        """The output channels of each layer, which has a softmax of its own."""
+        edges = itertools.accumulate((len(values) + 1 for values in self.layer_values), initial=0)
+        return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
     @property
     def class_of(self) -> dict[int, int]:
         """The network's output channel for each label value. Values may have gaps; channels do not."""
-        return {value: index for index, value in enumerate(sorted(self.labels), start=1)}
+        return {
+            value: channel
+            for values, channels in zip(self.layer_values, self.layer_channels, strict=True)
+            for channel, value in enumerate(values, start=channels.start + 1)
+        }
+
+    def colour_of(self, value: int) -> Colour:
+        """The user's own colour for a structure, or else ours for its value."""
+        return self.traits.get(value, Traits()).colour or colour_of(value)
 
     @property
     def fill(self) -> list[float]:
@@ -97,6 +126,7 @@ class Plan(Record):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """A stored plan of this format or an earlier one."""
         content = read_json(path)
         if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
             raise InputError(f"{path} is not a slicewise plan")

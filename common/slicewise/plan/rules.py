@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from slicewise.plan.layers import derive_layers
 from slicewise.plan.overrides import check_plan_overrides, overridden
 from slicewise.plan.plan import AXES, Plan
 from slicewise.plan.symmetry import Symmetry
@@ -52,7 +53,8 @@ class Planner:
 
     def derive(self) -> Plan:
         check_plan_overrides(self.overrides)
-        self.fields = {"labels": self.survey.labels, "space": self.prints[0].space}
+        self.fields = {"labels": self.survey.labels, "traits": self.survey.traits, "space": self.prints[0].space}
+        self._layers()
         self._intensities()
         symmetry = Symmetry.of(self.prints)
         self._flips(symmetry)
@@ -71,8 +73,18 @@ class Planner:
         self.reasons.append(f"{'; '.join(given)}." if given else reason)
 
     def _structures(self) -> dict[int, list[StructurePrint]]:
+        """The structures that steer the plan. A body outline, which holds every tissue, does so only alone."""
         found = {v: [p.structures[v] for p in self.prints if v in p.structures] for v in self.survey.labels}
-        return {value: prints for value, prints in found.items() if prints}
+        drawn = {value: prints for value, prints in found.items() if prints}
+        outlines = {value for value, traits in self.survey.traits.items() if traits.type == "EXTERNAL"}
+        return {value: prints for value, prints in drawn.items() if value not in outlines} or drawn
+
+    def _layers(self) -> None:
+        labels = self.survey.labels
+        layers = derive_layers(labels, list(self.survey.prints.values()))
+        if len(layers) > 1:
+            listed = "; ".join(", ".join(labels[value] for value in layer) for layer in layers)
+            self._decide(f"Structures overlap, so they are learnt in {len(layers)} layers: {listed}.", layers=layers)
 
     def _intensities(self) -> None:
         count = max(print_.channels for print_ in self.prints)

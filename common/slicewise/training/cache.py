@@ -16,10 +16,10 @@ from slicewise_data.core.threads import map_with_progress
 from slicewise_data.datasets import Case
 from slicewise_data.datasets.survey import read_as
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _POINTS_PER_CLASS = 1000
 _PREPARATION_FIELDS = {
-    *("labels", "channels", "window_range", "body_threshold", "acquired_slices"),
+    *("labels", "layers", "traits", "channels", "window_range", "body_threshold", "acquired_slices"),
     *("spacing", "interpolate_slices", "slice_size", "stretch"),
 }
 
@@ -31,13 +31,20 @@ class CachedCase:
     unknown: tuple[int, ...] = ()
 
     def array(self, name: str) -> np.ndarray:
-        """`image` (z, y, x, channels), `classes` (z, y, x), or `points`: rows of class, z, y, x."""
+        """`image` (z, y, x, channels), `classes` (z, y, x, layers), `spacing`, or `points` (class, z, y, x)."""
         return _mapped(self.folder / f"{name}.npy")
 
 
-def classes_of(labels: Structures, plan: Plan) -> np.ndarray:
-    classes = relabel(labels.voxels, plan.class_of).astype(np.uint8, copy=False)
-    return classes if labels.ignored is None else np.where(labels.ignored, np.uint8(IGNORED), classes)
+def classes_of(labels: Structures, plan: Plan) -> list[np.ndarray]:
+    """Each layer's class map. Within a layer, the smaller of two structures that touch wins."""
+    layers = []
+    for values in plan.layer_values:
+        drawn = labels.layers[0] if len(labels.layers) == 1 else labels.flattened(values)
+        classes = relabel(drawn, {value: number for number, value in enumerate(values, start=1)}).astype(
+            np.uint8, copy=False
+        )
+        layers.append(classes if labels.ignored is None else np.where(labels.ignored, np.uint8(IGNORED), classes))
+    return layers
 
 
 def cache_cases(
@@ -57,23 +64,28 @@ def cache_cases(
 
 
 def _prepare(case: Case, plan: Plan, folder: Path) -> None:
-    volume, labels = read_as(case, plan.labels)
+    volume, labels = read_as(case, plan.labels, plan.traits)
     grid = ModelGrid.of(volume, plan)
-    image, classes = grid.image(volume, plan), grid.classes(classes_of(labels, plan))
-    random, flat = np.random.default_rng(0), classes.ravel()
+    image, layers = grid.image(volume, plan), [grid.classes(layer) for layer in classes_of(labels, plan)]
+    random = np.random.default_rng(0)
     # Background points come from the body: air is never shown to the network at inference.
-    candidates = random.integers(flat.size, size=8 * _POINTS_PER_CLASS)
+    candidates = random.integers(layers[0].size, size=8 * _POINTS_PER_CLASS)
     first = image[..., 0].ravel()[candidates]
     body = candidates[first > first.min()] if plan.body_threshold is not None else candidates
     chosen = {0: (body if len(body) else candidates)[:_POINTS_PER_CLASS]}
-    labelled = np.flatnonzero((flat != 0) & (flat != IGNORED))
-    for number in np.unique(found := flat[labelled]):
-        chosen[int(number)] = random.choice(labelled[found == number], _POINTS_PER_CLASS)
+    for layer, channels in zip(layers, plan.layer_channels, strict=True):
+        flat = layer.ravel()
+        labelled = np.flatnonzero((flat != 0) & (flat != IGNORED))
+        found = flat[labelled]
+        for number in np.unique(found).tolist():
+            chosen[channels.start + number] = random.choice(labelled[found == number], _POINTS_PER_CLASS)
     points = np.concatenate(
-        [np.column_stack([np.full(len(at), n), *np.unravel_index(at, classes.shape)]) for n, at in chosen.items()]
+        [np.column_stack([np.full(len(at), n), *np.unravel_index(at, grid.shape)]) for n, at in chosen.items()]
     )
+    classes = np.stack(layers, axis=-1)
     # `points` comes last: it marks the entry as complete.
-    for name, array in (("image", image), ("classes", classes), ("points", points.astype(np.int32))):
+    arrays = {"image": image, "classes": classes, "spacing": np.array(grid.spacing), "points": points.astype(np.int32)}
+    for name, array in arrays.items():
         with atomic_path(folder / f"{name}.npy") as partial:
             np.save(partial, array)
 

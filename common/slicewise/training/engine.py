@@ -128,7 +128,9 @@ class SliceTrainer(Engine):
             images, classes, unknown = (tensor.to(self.device) for tensor in batch)
             with autocast(self.device, self.dtype):
                 outputs = self.inferer(images, self._forward)
-            loss = segmentation_loss(outputs, classes, unknown, self.settings) / len(batches)
+            loss = segmentation_loss(outputs, classes, unknown, self.settings, self.batches.plan.layer_channels) / len(
+                batches
+            )
             self.scaler.scale(loss).backward()
             total += loss.detach()
         self.optimizers.step(learning_rate(self.settings, max(self.progress, 0.5 / self.total_steps)), self.scaler)

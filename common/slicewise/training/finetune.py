@@ -9,7 +9,7 @@ from slicewise.networks import build_network
 from slicewise.networks.base import SliceNetwork
 from slicewise.plan.plan import Plan
 from slicewise.store.bundle import Bundle
-from slicewise_data.core.text import name_key
+from slicewise_data.core.names import match_names
 
 _INPUT_FIELDS = {
     *("channels", "window_range", "spacing", "interpolate_slices", "acquired_slices"),
@@ -30,12 +30,18 @@ def transfer_weights(source: Bundle, network: SliceNetwork, plan: Plan) -> None:
         one_more = build_network(
             {**source.network_definition(), "out_channels": old_plan.out_channels + 1}
         ).state_dict()
-    old_classes = {name_key(old_plan.labels[value]): number for value, number in old_plan.class_of.items()}
-    rows = {0: 0} | {
-        number: old_classes[key]
-        for value, number in plan.class_of.items()
-        if (key := name_key(plan.labels[value])) in old_classes
-    }
+    aliases = {value: traits.aliases for value, traits in old_plan.traits.items()}
+    known = match_names(plan.labels.values(), old_plan.labels, aliases)
+    rows: dict[int, int] = {}
+    for values, channels in zip(plan.layer_values, plan.layer_channels, strict=True):
+        kept = {
+            plan.class_of[value]: old_plan.class_of[known[plan.labels[value]]]
+            for value in values
+            if plan.labels[value] in known
+        }
+        # A layer takes the background that its structures were learnt against.
+        first = next(iter(kept.values()), 0)
+        rows |= {channels.start: max(layer.start for layer in old_plan.layer_channels if layer.start <= first), **kept}
     for key, tensor in old.items():
         if one_more[key].shape != tensor.shape:
             by_class = tensor.unflatten(0, (old_plan.out_channels, -1))

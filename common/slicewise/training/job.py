@@ -25,6 +25,7 @@ from slicewise.plan.rules import Budget, Planner
 from slicewise.store.bundle import Bundle
 from slicewise.training import finetune, verdict
 from slicewise.training.cache import CachedCase, cache_cases
+from slicewise.training.calibration import calibrated, with_experience
 from slicewise.training.engine import SliceTrainer
 from slicewise.training.monitor import Monitor
 from slicewise.training.processes import Processes, joined
@@ -118,12 +119,13 @@ class TrainingJob:
             for stale in set((work / "cache").iterdir()) - {case.folder for case in cached}:
                 shutil.rmtree(stale)
 
+        plan = with_experience(plan, cached)
         trainer = self._trainer(network, cached, plan, processes)
         deadline = math.inf if self.minutes is None else self.began + 60 * self.minutes - _CLOSING_SECONDS
         if processes.from_leader(time.monotonic() > deadline):
             raise InputError(f"reading the data took all of the {self.minutes:g} minutes; allow more")
         validator = Validator(validation, uncontoured)
-        tiles = max(count_tiles(case.array("classes").shape, plan) for case in cached[:20])
+        tiles = max(count_tiles(case.array("classes").shape[:3], plan) for case in cached[:20])
         selection = WeightSelection(trainer, plan, validator, tiles, deadline)
         files = [(case.name, stamp(case.files)) for case in (*training, *validation)]
         chosen = plan.model_dump(), settings.model_dump(), definition
@@ -140,6 +142,7 @@ class TrainingJob:
             weights, scores = outcome
             cleanup = scores.helpful_cleanup(surveyed.one_piece())
             plan = plan.model_copy(update={key: cleanup[key] for key in cleanup.keys() - self.plan_overrides.keys()})
+            plan = calibrated(plan, scores.samples)
             facts = verdict.facts(trainer, plan, scores, len(training), self.began, self.dataset.credit)
             if not self.to_beat or verdict.beats(self.to_beat, plan, scores, validator, processes.device):
                 publish(TrainedModel(self.template, definition, plan, weights, facts, self.choices), self.output)
@@ -195,7 +198,7 @@ class TrainingJob:
         settings = self.settings
         size = settings.batch_size or _BATCH_SIZES[processes.device.type]
         per_step = size * settings.accumulation * processes.count
-        shapes = [case.array("classes").shape for case in cases]
+        shapes = [case.array("classes").shape[:3] for case in cases]
         epoch_steps = settings.epoch_steps
         if epoch_steps == "slices":
             epoch_steps = math.ceil(sum(shape[0] for shape in shapes) / per_step)

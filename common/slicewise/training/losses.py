@@ -11,13 +11,27 @@ from slicewise.training.settings import Settings
 from slicewise.transforms.grid import IGNORED
 
 
-def segmentation_loss(outputs: Sequence[Tensor], classes: Tensor, unknown: Tensor, settings: Settings) -> Tensor:
+def segmentation_loss(
+    outputs: Sequence[Tensor], classes: Tensor, unknown: Tensor, settings: Settings, layers: Sequence[slice]
+) -> Tensor:
+    """Of the logits and any side outputs, against (N, layers, H, W) classes. `layers` gives each one's channels."""
     logits, *sides = outputs
-    loss = _loss(logits, classes, unknown, settings.dice_weight, settings.boundary_weight)
+    loss = _layered_loss(logits, classes, unknown, layers, settings.dice_weight, settings.boundary_weight)
     for side in sides if settings.side_weight else ():
-        coarse = functional.interpolate(classes[:, None], side.shape[-2:], mode="nearest-exact")[:, 0]
-        loss = loss + settings.side_weight * _loss(side, coarse, unknown, settings.dice_weight, 0.0)
+        coarse = functional.interpolate(classes, side.shape[-2:], mode="nearest-exact")
+        loss = loss + settings.side_weight * _layered_loss(side, coarse, unknown, layers, settings.dice_weight, 0.0)
     return loss
+
+
+def _layered_loss(logits: Tensor, classes: Tensor, unknown: Tensor, layers: Sequence[slice], *weights: float) -> Tensor:
+    """A layer counts by its share of the structures, so that a lone outline does not outweigh all the organs."""
+    counts = [channels.stop - channels.start - 1 for channels in layers]
+    total = logits.new_zeros((), dtype=torch.float32)
+    for layer, (channels, count) in enumerate(zip(layers, counts, strict=True)):
+        total = total + count / sum(counts) * _loss(
+            logits[:, channels], classes[:, layer], unknown[:, channels], *weights
+        )
+    return total
 
 
 def _loss(logits: Tensor, classes: Tensor, unknown: Tensor, dice_weight: float, boundary_weight: float) -> Tensor:

@@ -23,6 +23,7 @@ _UNWARPED_SHARE = 0.5
 
 class Batch(NamedTuple):
     images: Tensor
+    # (N, layers, H, W): the class within each layer.
     classes: Tensor
     # (N, K): classes that may be present but undrawn in each patch.
     unknown: Tensor
@@ -36,13 +37,15 @@ class PatchBatches(torch.utils.data.Dataset):
         for case in cases:
             for number, start, count in zip(*np.unique(case.array("points")[:, 0], True, False, True), strict=True):
                 self.holders[int(number)].append((case, start, count))
-        self.structures = sorted(self.holders.keys() - {0}) or [0]
+        # A body outline is in every patch anyway.
+        outlines = {plan.class_of[value] for value, traits in plan.traits.items() if traits.type == "EXTERNAL"}
+        self.structures = sorted(self.holders.keys() - {0} - outlines) or sorted(self.holders.keys() - {0}) or [0]
 
     def __getitem__(self, number: int) -> Batch:
         random = np.random.default_rng([self.settings.seed, self.rank, number])
         plan = self.plan
         images = np.empty((self.size, *plan.patch_size, plan.in_channels), np.float32)
-        classes = np.empty((self.size, *plan.patch_size), np.uint8)
+        classes = np.empty((self.size, len(plan.layer_values), *plan.patch_size), np.uint8)
         unknown = np.zeros((self.size, plan.out_channels), bool)
         # Structures take turns, so that each batch holds as many as it can.
         turns = random.permutation(self.structures)
@@ -56,10 +59,13 @@ class PatchBatches(torch.utils.data.Dataset):
         return Batch(torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(classes), torch.from_numpy(unknown))
 
     def log_shares(self) -> Tensor:
-        """How common each class is in the patches, relative to the commonest."""
-        classes = torch.cat([self[number].classes.flatten() for number in range(8)])
-        counts = classes.bincount(minlength=self.plan.out_channels)[: self.plan.out_channels]
-        return (counts / counts.max()).clamp_min(1e-3).log()
+        """How common each class is in the patches, relative to the commonest of its layer."""
+        classes = torch.cat([self[number].classes for number in range(8)])
+        shares = []
+        for layer, values in enumerate(self.plan.layer_values):
+            counts = classes[:, layer].flatten().bincount(minlength=len(values) + 1)[: len(values) + 1]
+            shares.append(counts / counts.max().clamp_min(1))
+        return torch.cat(shares).clamp_min(1e-3).log()
 
     def _patch(self, case: CachedCase, point: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         plan, settings = self.plan, self.settings
@@ -106,7 +112,9 @@ class PatchBatches(torch.utils.data.Dataset):
             [warp(pixels, fill) for group in block for pixels, fill in zip(group, plan.fill, strict=True)], axis=-1
         )
 
-        drawn = labels[(index, *window)]
-        present = np.flatnonzero(np.bincount(drawn.ravel(), minlength=1) + (np.arange(drawn.max() + 1) == 0))
-        scores = [warp((drawn == number).astype(np.float32), float(number == 0)) for number in present]
-        return image, present[np.argmax(scores, axis=0)]
+        def warp_classes(drawn: np.ndarray) -> np.ndarray:
+            present = np.union1d(np.flatnonzero(np.bincount(drawn.ravel())), [0])
+            scores = [warp((drawn == number).astype(np.float32), float(number == 0)) for number in present]
+            return present[np.argmax(scores, axis=0)]
+
+        return image, np.stack([warp_classes(drawn) for drawn in np.moveaxis(labels[(index, *window)], -1, 0)])

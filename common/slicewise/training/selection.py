@@ -97,7 +97,9 @@ class WeightSelection:
 
     def _validate(self, deadline: float = math.inf) -> Scores:
         trainer = self.trainer
-        scores = self.validator(self.plan, TorchPredictor(trainer.averaged, trainer.device, trainer.dtype), deadline)
+        scores = self.validator(
+            self.plan, TorchPredictor(trainer.averaged, self.plan, trainer.device, trainer.dtype), deadline
+        )
         for listener in self.listeners:
             listener(scores)
         return scores

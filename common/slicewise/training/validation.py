@@ -13,6 +13,7 @@ from slicewise.inference.sliding import Predictor
 from slicewise.metrics.scores import dice
 from slicewise.plan.plan import Plan
 from slicewise.training.cache import classes_of
+from slicewise.training.calibration import Sample, cleanup_column
 from slicewise.transforms.grid import IGNORED
 from slicewise_data.core.boxes import grow, joint_boxes
 from slicewise_data.datasets import Case
@@ -28,12 +29,13 @@ class Scores:
     # By label value, a row per case: Dice as predicted, with only the largest piece, closed, and with both.
     dice: dict[int, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
     cases: int = 0
+    samples: list[Sample] = field(default_factory=list)
     # The first case's image, drawn classes and predicted classes, for an overlay.
     example: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def by_label(self, plan: Plan) -> dict[int, float]:
         return {
-            value: float(np.mean(rows, axis=0)[(value in plan.keep_largest) + 2 * (value in plan.closing)])
+            value: float(np.mean(rows, axis=0)[cleanup_column(value, plan)])
             for value, rows in sorted(self.dice.items())
         }
 
@@ -64,20 +66,24 @@ class Validator:
         for case in self.cases:
             if (began := time.monotonic()) + slowest > deadline and scores.cases:
                 break
-            volume, labels = read_as(case, plan.labels)
+            volume, labels = read_as(case, plan.labels, plan.traits)
             prepared = segmenter.prepare(volume, [plan], any_size=True)
-            predicted = segmenter.best_classes(prepared, [segmenter.Member(plan, predict)])
-            drawn = classes_of(labels, plan)
+            prediction = segmenter.predict(prepared, [segmenter.Member(plan, predict)])
+            layers = list(zip(classes_of(labels, plan), prediction.classes, strict=True))
             if scores.example is None:
                 turn = prepared.grids[0].order.turn
-                best = int((turn(drawn) > 0).sum(axis=(1, 2)).argmax())
-                image, truth, guess = (turn(array)[best].copy() for array in (volume.voxels[0], drawn, predicted))
+                best = int((turn(layers[0][0]) > 0).sum(axis=(1, 2)).argmax())
+                image, truth, guess = (turn(array)[best].copy() for array in (volume.voxels[0], *layers[0]))
                 scores.example = image, truth, guess
-            boxes = joint_boxes(drawn, predicted)
-            for value, number in plan.class_of.items():
-                if number in boxes and value not in self.uncontoured.get(case.name, ()):
-                    box = grow(boxes[number], [1] * 3, drawn.shape)
-                    scores.dice[value].append(_dice_row(drawn[box], predicted[box], number))
+            rows = {}
+            for (drawn, predicted), values in zip(layers, plan.layer_values, strict=True):
+                boxes = joint_boxes(drawn, predicted)
+                for number, value in enumerate(values, start=1):
+                    if number in boxes and value not in self.uncontoured.get(case.name, ()):
+                        box = grow(boxes[number], [1] * 3, drawn.shape)
+                        rows[value] = _dice_row(drawn[box], predicted[box], number)
+                        scores.dice[value].append(rows[value])
+            scores.samples.append(Sample(prediction.evidence, rows))
             scores.cases += 1
             slowest = max(slowest, time.monotonic() - began)
         return scores

@@ -35,7 +35,7 @@ def beats(current: Bundle, plan: Plan, scores: Scores, validator: Validator, dev
         )
         return False
     same_cases, current_plan = replace(validator, cases=validator.cases[: scores.cases]), current.plan()
-    before = same_cases(current_plan, TorchPredictor(load_network(current), device)).mean(current_plan)
+    before = same_cases(current_plan, TorchPredictor(load_network(current), current_plan, device)).mean(current_plan)
     if dice < before:
         _log.info("Kept the current model: its Dice is %.3f, the new one's %.3f.", before, dice)
     return dice >= before

@@ -10,7 +10,6 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform
 
 from slicewise.inference.model import Model, as_volume
-from slicewise.inference.segmenter import finish
 from slicewise.plan.plan import Plane
 from slicewise.transforms.slicing import along, neighbour_indices
 from slicewise_data.core.volume import Volume
@@ -76,7 +75,7 @@ class FinishLabelsd(_ModelStep):
 
     def apply(self, value: MetaTensor) -> MetaTensor:
         volume = value.meta["source"].volume
-        values = finish(value.numpy()[0], volume, self.model.plan).voxels
+        values = self.model.finish(value.meta["source"].prediction, volume).voxels
         return with_source(values[None] if values.itemsize == 1 else values[None].astype(np.int32), volume)
 
 
@@ -86,6 +85,7 @@ class _Source:
     def __init__(self, volume: Volume) -> None:
         self.volume = volume
         self.grid: Any = None
+        self.prediction: Any = None
 
     def __deepcopy__(self, _: Any) -> _Source:
         return self

@@ -1,13 +1,13 @@
 """The model's grid for one scan: turned to (z, y, x), cropped to the body and resampled to the plan's spacing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from slicewise.plan.plan import Plan
 from slicewise.transforms.intensity import Scaling
-from slicewise.transforms.resampling import blend, resample_classes, resize, weighted_slices
+from slicewise.transforms.resampling import Scores, blend, resample_classes, resize, weighted_slices
 from slicewise_data.core.boxes import Box, box_above, box_shape, grow, whole
 from slicewise_data.core.limits import check_voxel_count
 from slicewise_data.core.orientation import AxisOrder
@@ -24,6 +24,8 @@ class ModelGrid:
     turned_shape: tuple[int, ...]
     box: Box
     shape: tuple[int, ...]
+    # The (z, y, x) size of one of its voxels, in mm or, for a picture, in source pixels.
+    spacing: tuple[float, ...]
 
     @classmethod
     def of(cls, volume: Volume, plan: Plan, box: Box | None = None) -> ModelGrid:
@@ -42,7 +44,7 @@ class ModelGrid:
             zoom[0] = min(zoom[0], 1)
         shape = tuple(max(1, round(length)) for length in size * zoom)
         check_voxel_count(shape, f"at the model's spacing, {volume.source}")
-        return cls(order, turned.shape, box, shape)
+        return cls(order, turned.shape, box, shape, tuple((size * order.spacing(volume.affine) / shape).tolist()))
 
     def image(self, volume: Volume, plan: Plan) -> np.ndarray:
         """The network's input as float16 (z, y, x, channels)."""
@@ -61,14 +63,14 @@ class ModelGrid:
         """A class map on the scan's grid, brought to the model's."""
         cropped = self.order.turn(source_classes)[self.box]
         target = np.zeros(self.shape, np.uint8)
-        resample_classes(map(_one_hot, cropped), len(cropped), target)
+        resample_classes(([_one_hot(plane)] for plane in cropped), len(cropped), [target])
         return target
 
-    def restore(self, scores: Iterable[dict[int, np.ndarray]]) -> np.ndarray:
-        """The class map on the scan's own grid, from a stream of the model grid's slices."""
-        turned = self.order.zeros(self.turned_shape, np.uint8)
-        resample_classes(scores, self.shape[0], turned[self.box])
-        return self.order.turn_back(turned)
+    def restore(self, scores: Iterable[Sequence[Scores]], layers: int) -> list[np.ndarray]:
+        """Each layer's class map on the scan's own grid, from a stream of the model grid's slices."""
+        turned = [self.order.zeros(self.turned_shape, np.uint8) for _ in range(layers)]
+        resample_classes(scores, self.shape[0], [layer[self.box] for layer in turned])
+        return [self.order.turn_back(layer) for layer in turned]
 
     def scores_in_box(self, slices: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """One class's probability for each slice of the turned and cropped scan."""

@@ -11,7 +11,9 @@ import numpy as np
 
 from slicewise_data.core.boxes import Box
 
-Taps = list[tuple[int, float]]
+type Taps = list[tuple[int, float]]
+# One slice of one layer: the classes that it holds, each with its scores. 0 is the background.
+type Scores = dict[int, np.ndarray]
 
 # Slices are too small to share out: OpenCV's threads would only spin on cores that the network needs.
 cv2.setNumThreads(1)
@@ -60,29 +62,38 @@ def blend(parts: Sequence[tuple[np.ndarray, float]]) -> np.ndarray:
     return total
 
 
-def resample_classes(scores: Iterable[dict[int, np.ndarray]], count: int, target: np.ndarray) -> None:
-    """Fill the zeroed (z, y, x) `target` with the best class after interpolating the scores.
+def resample_classes(scores: Iterable[Sequence[Scores]], count: int, targets: Sequence[np.ndarray]) -> None:
+    """Fill each layer's zeroed (z, y, x) target with the best class after interpolating the scores.
 
-    Each of the `count` slices maps the classes that it holds to their scores. A class can only win next to a pixel
-    where it leads the background, so only there is it compared: boundaries stay smooth, and many classes cost little.
+    Each of the `count` slices has scores for every layer.
     """
-    shape = target.shape[1:]
-    for plane, parts in zip(target, weighted_slices(scores, count, len(target)), strict=True):
-        if not (classes := sorted({number for found, _ in parts for number in found} - {0})):
-            continue
-        background, best, winner = _blended(parts, 0), np.zeros(shape, np.float32), np.zeros(shape, np.uint8)
-        for number in classes:
-            lead = _blended(parts, number) - background
-            if window := _reach(lead > 0, shape):
-                lead = resize(lead, shape)[window]
-                # Classes come in rising order, so a maximum does the work of a masked assignment, which is slower.
-                np.maximum(winner[window], (lead > best[window]) * np.uint8(number), out=winner[window])
-                np.maximum(best[window], lead, out=best[window])
-        if window := _reach(winner > 0, shape):
-            plane[window] = winner[window]
+    for index, parts in enumerate(weighted_slices(scores, count, len(targets[0]))):
+        for layer, target in enumerate(targets):
+            _fill_with_best(target[index], [(found[layer], weight) for found, weight in parts])
 
 
-def _blended(parts: Sequence[tuple[dict[int, np.ndarray], float]], number: int) -> np.ndarray:
+def _fill_with_best(plane: np.ndarray, parts: Sequence[tuple[Scores, float]]) -> None:
+    """A class can only win next to a pixel where it leads the background, so only there is it compared.
+
+    Boundaries stay smooth, and many classes cost little.
+    """
+    classes = sorted({number for found, _ in parts for number in found} - {0})
+    if not classes:
+        return
+    shape = plane.shape
+    background, best, winner = _blended(parts, 0), np.zeros(shape, np.float32), np.zeros(shape, np.uint8)
+    for number in classes:
+        lead = _blended(parts, number) - background
+        if window := _reach(lead > 0, shape):
+            lead = resize(lead, shape)[window]
+            # Classes come in rising order, so a maximum does the work of a masked assignment, which is slower.
+            np.maximum(winner[window], (lead > best[window]) * np.uint8(number), out=winner[window])
+            np.maximum(best[window], lead, out=best[window])
+    if window := _reach(winner > 0, shape):
+        plane[window] = winner[window]
+
+
+def _blended(parts: Sequence[tuple[Scores, float]], number: int) -> np.ndarray:
     held = [(found[number], weight) for found, weight in parts if number in found]
     return blend(held) if held else np.zeros((), np.float32)
 
