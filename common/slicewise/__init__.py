@@ -8,9 +8,9 @@ from slicewise.system.privacy import disable_telemetry
 disable_telemetry()
 
 if TYPE_CHECKING:
+    from slicewise.commands.train import train
     from slicewise.inference.mask import Mask
     from slicewise.inference.model import Model, load
-    from slicewise.workflow import train
     from slicewise_data.core.errors import SlicewiseError
     from slicewise_data.core.structures import Structures
     from slicewise_data.core.volume import Volume
@@ -22,7 +22,7 @@ __all__ = ["Mask", "Model", "SlicewiseError", "Structures", "Volume", "load", "t
 _HOMES = {
     "load": "slicewise.inference.model",
     "Model": "slicewise.inference.model",
-    "train": "slicewise.workflow",
+    "train": "slicewise.commands.train",
     "Volume": "slicewise_data.core.volume",
     "Structures": "slicewise_data.core.structures",
     "Mask": "slicewise.inference.mask",

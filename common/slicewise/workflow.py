@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import logging
 import sys
 import time
 from collections.abc import Mapping
@@ -94,43 +93,6 @@ def as_flag(name: str, value: Any) -> bool:
     if str(value).lower() not in ("true", "false", "1", "0"):
         raise UsageError(f"--{name} is true or false, not '{value}'")
     return str(value).lower() in ("true", "1")
-
-
-def train(
-    template: str | Path,
-    dataset_dir: str | Path,
-    output_dir: str | Path,
-    *,
-    minutes: float | None = None,
-    recipe: str | None = None,
-    device: str = "auto",
-    overwrite: bool = False,
-    network: Mapping[str, Any] | None = None,
-    plan: Mapping[str, Any] | None = None,
-    began: float | None = None,
-    **settings: Any,
-) -> Path:
-    """Train a template, or a trained bundle's network anew, and return the new bundle's folder."""
-    trainer = configured_trainer(template, dataset_dir, output_dir, minutes=minutes, recipe=recipe, device=device)
-    trainer.overwrite = overwrite
-    trainer.network, trainer.plan = {**trainer.network, **(network or {})}, {**trainer.plan, **(plan or {})}
-    trainer.settings = {**trainer.settings, **settings}
-    trainer.run(began)
-    return Path(output_dir)
-
-
-def configured_trainer(
-    template: str | Path, dataset_dir: str | Path | None, output_dir: str | Path, **overrides: Any
-) -> Any:
-    """The trainer of the template's own train.json, so that every interface takes the same path."""
-    # As Path objects, folders that start with $ or @ are not taken for config expressions.
-    overrides |= {"dataset_dir": dataset_dir and Path(dataset_dir), "output_dir": Path(output_dir)}
-    given = {key: value for key, value in overrides.items() if value is not None}
-    # MONAI warns of a missing logging.conf, which a bundle need not have.
-    logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
-    workflow = ConfigWorkflow(str(Bundle.find(template).config_file("train")), **given)
-    workflow.initialize()
-    return workflow.trainer
 
 
 def _compare(running: Mapping[str, Any], own: Mapping[str, Any], text: str, prefix: str) -> None:

@@ -12,11 +12,11 @@ import torch
 from support import ARCHITECTURES, BRIEF, python, save_nifti, slicewise, small_case, voxels
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from slicewise.commands.train import configured_trainer
 from slicewise.store.bundle import Bundle
 from slicewise.training.losses import segmentation_loss
 from slicewise.training.optimizers import Muon, learning_rate
 from slicewise.training.settings import Settings
-from slicewise.workflow import configured_trainer
 from slicewise_data.datasets import phantom
 
 

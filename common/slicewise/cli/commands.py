@@ -48,7 +48,7 @@ def run_convert(
 def run_train(template: str, dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:
     _check_training(dataset_dir, settings, template)
 
-    from slicewise.workflow import train
+    from slicewise.commands.train import train
 
     train(template, dataset_dir, output_dir, began=process_start(), **options, **settings)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from slicewise.commands.train import configured_trainer
 from slicewise.inference.model import Model, load
 from slicewise.inference.segmenter import Member
 from slicewise.metrics.scores import bootstrap, dice
@@ -20,7 +21,6 @@ from slicewise.reports.pages import render
 from slicewise.store.bundle import Bundle
 from slicewise.training.job import TrainingJob
 from slicewise.training.publish import check_destination
-from slicewise.workflow import configured_trainer
 from slicewise_data.core.boxes import joint_boxes
 from slicewise_data.core.errors import InputError, SlicewiseError, describe
 from slicewise_data.core.files import atomic_path, write_csv, write_text

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from slicewise.batch.runner import run_batch
 from slicewise.batch.segmenting import Segmenting, scans_for
+from slicewise.commands.train import train
 from slicewise.evaluation.predictions import FolderPredictions
 from slicewise.evaluation.scoring import evaluate
 from slicewise.inference.model import load
-from slicewise.workflow import train
 from slicewise_data.core.errors import UsageError
 from slicewise_data.core.files import write_text
 from slicewise_data.datasets import open_dataset, phantom

@@ -14,11 +14,11 @@ from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
+from slicewise.commands.train import configured_trainer
 from slicewise.inference.model import Model, as_volume
 from slicewise.label.datastores import saved_names
 from slicewise.label.models import ServedModel
 from slicewise.training.publish import work_folder
-from slicewise.workflow import configured_trainer
 from slicewise_data.core.anatomy import colour_of
 from slicewise_data.core.errors import InputError, SlicewiseError
 from slicewise_data.core.files import read_json, write_json
