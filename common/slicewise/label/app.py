@@ -21,7 +21,8 @@ from slicewise_data.formats import format_of
 class SlicewiseApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         self.options = json.loads(conf["slicewise"])
-        served = (ServedModel.of(name, Path(app_dir).parent, self.options["labels"]) for name in self.options["models"])
+        given = Path(app_dir).parent, self.options["labels"], self.options["trust_config"]
+        served = (ServedModel.of(name, *given) for name in self.options["models"])
         self.models = {model.source.root.name: model for model in served}
         names = dict.fromkeys(name for model in self.models.values() for _, name in sorted(model.labels.items()))
         super().__init__(app_dir, studies, conf, "slicewise", "Segment, correct and retrain", __version__, list(names))

@@ -16,14 +16,15 @@ class ServedModel:
     # A user's own trained bundle learns in place. A template or a shipped bundle learns in a new folder.
     home: Bundle
     labels: dict[int, str]
+    trust_config: bool = False
     _loaded: tuple[str, Model] | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
-    def of(cls, name: str, output: Path, label_names: list[str]) -> ServedModel:
+    def of(cls, name: str, output: Path, label_names: list[str], trust_config: bool = False) -> ServedModel:
         source = Bundle.find(name)
         home = source if source.is_trained and not source.is_shipped else Bundle(output / source.root.name)
-        served = cls(source, home, dict(enumerate(label_names, start=1)))
+        served = cls(source, home, dict(enumerate(label_names, start=1)), trust_config)
         if served.current.is_trained:
             served.labels = served.current.plan().labels
             if not source.is_trained and label_names and label_names != list(served.labels.values()):
@@ -45,5 +46,5 @@ class ServedModel:
                 return self._loaded[1]
             version = stamp([bundle.trained().config_file("plan"), *bundle.weights_file.parent.iterdir()])
             if self._loaded is None or self._loaded[0] != version:
-                self._loaded = version, load(bundle.root)
+                self._loaded = version, load(bundle.root, trust_config=self.trust_config)
             return self._loaded[1]

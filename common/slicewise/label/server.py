@@ -21,7 +21,10 @@ _HOST = "127.0.0.1"
 _CLOSED_PATHS = ("/proxy", "/ohif", "/docs")
 
 
-def serve(models: list[str], studies: str, output: Path, labels: list[str], port: int, store: bool) -> None:
+def serve(
+    models: list[str], studies: str, output: Path, labels: list[str], port: int, store: bool, trust_config: bool = False
+) -> None:
+    """Serve these models and the scans in `studies`, a folder or a DICOMweb URL, until interrupted."""
     if not importlib.util.find_spec("monailabel"):
         raise UsageError("MONAI Label is not installed; run: python -m slicewise.label.install")
     output = output.resolve()
@@ -43,7 +46,7 @@ def serve(models: list[str], studies: str, output: Path, labels: list[str], port
 
     app_folder = output / "app"
     write_text(app_folder / "main.py", "from slicewise.label.app import SlicewiseApp\n")
-    options = {"models": [str(root) for root in roots], "labels": labels, "store": store}
+    options = {"models": [str(root) for root in roots], "labels": labels, "store": store, "trust_config": trust_config}
     # Through the environment, the settings also reach the processes that MONAI Label trains in.
     os.environ.update(
         MONAI_LABEL_APP_DIR=str(app_folder),
