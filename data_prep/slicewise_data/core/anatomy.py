@@ -1,78 +1,66 @@
-"""How a structure is presented: its colour and, for common organs only, a SNOMED CT code."""
+"""What a structure's name tells: its ROI type and, for common organs only, a SNOMED CT code. Also its colour."""
 
 import colorsys
 import re
 from typing import NamedTuple
 
-from slicewise_data.core.text import name_key
+from slicewise_data.core.names import plain_term, words_of
+from slicewise_data.core.organs import ORGANS
 
 type Colour = tuple[int, int, int]
 
+# The ROI types of what lies in a scan without being part of the patient.
+EQUIPMENT_TYPES = ("SUPPORT", "FIXATION", "MARKER", "ISOCENTER", "REGISTRATION")
+
 
 class Concept(NamedTuple):
+    """A SNOMED CT code with its meaning."""
+
     code: str
     meaning: str
 
 
 class Anatomy(NamedTuple):
+    """An organ, and its side if it has one."""
+
     organ: Concept
     side: Concept | None
 
 
-_SIDES = {
-    **dict.fromkeys(("left", "l", "lt"), Concept("7771000", "Left")),
-    **dict.fromkeys(("right", "r", "rt"), Concept("24028007", "Right")),
-}
-# Code, meaning, then other names. Whole names only: `liver_tumour` is not the liver.
-_ORGANS = (
-    ("23451007", "Adrenal gland", "adrenal"),
-    ("15825003", "Aorta"),
-    ("12738006", "Brain"),
-    ("119238007", "Brainstem"),
-    ("76752008", "Breast"),
-    ("71854001", "Colon"),
-    ("38848004", "Duodenum"),
-    ("32849002", "Esophagus", "oesophagus"),
-    ("71341001", "Femur"),
-    ("28231008", "Gallbladder"),
-    ("80891009", "Heart"),
-    ("5366008", "Hippocampus"),
-    ("64131007", "Inferior vena cava", "ivc", "postcava"),
-    ("64033007", "Kidney", "kidneys"),
-    ("4596009", "Larynx"),
-    ("10200004", "Liver"),
-    ("39607008", "Lung", "lungs"),
-    ("91609006", "Mandible", "bonemandible"),
-    ("18234004", "Optic nerve", "opticnrv"),
-    ("15776009", "Pancreas"),
-    ("45289007", "Parotid gland", "parotid", "parotids"),
-    ("32764006", "Portal vein"),
-    ("41216001", "Prostate"),
-    ("34402009", "Rectum"),
-    ("30315005", "Small intestine", "smallbowel"),
-    ("2748008", "Spinal cord"),
-    ("78961009", "Spleen"),
-    ("69695003", "Stomach"),
-    ("69748006", "Thyroid", "thyroidgland"),
-    ("44567001", "Trachea"),
-    ("89837001", "Bladder", "urinarybladder"),
-    ("35039007", "Uterus"),
-)
-_PAIRED = {"Adrenal gland", "Breast", "Femur", "Hippocampus", "Kidney", "Lung", "Optic nerve", "Parotid gland"}
-_BY_NAME = {
-    name.lower().replace(" ", ""): Concept(code, meaning)
-    for code, meaning, *others in _ORGANS
-    for name in (meaning, *others)
+_ORGANS = [Concept(organ.code, organ.meaning) for organ in ORGANS if organ.code]
+_BY_MEANING = {concept.meaning: concept for concept in _ORGANS}
+_SIDES = {"left": Concept("7771000", "Left"), "right": Concept("24028007", "Right")}
+# Each is matched against a whole name: its words in lower case, without numbers, joined by spaces.
+_TYPES_BY_NAME = {
+    "SUPPORT": r".*couch.*|(?:(?:ct|treatment|patient) )?table(?: ?top| surface| interior)?"
+    r"|carbon fib(?:er|re)|foam core",
+    "MARKER": r"(?:(?:ct|skin|scar|gold|fiducial|ref|l|r|lt|rt|left|right|ant) )?(?:marker|fiducial|bb|wire)s?"
+    r"(?: (?:l|r|lt|rt|left|right|ant))?",
+    "ISOCENTER": r"iso(?: ?cent(?:er|re))?",
+    "EXTERNAL": r"(?:external|body) roi",
 }
 
 
 def anatomy_of(name: str) -> Anatomy | None:
-    words = re.split(r"[_.]", name_key(name))
-    sides = [_SIDES[word] for word in words if word in _SIDES]
-    organ = _BY_NAME.get("".join(word for word in words if word not in _SIDES))
-    if organ is None or len(sides) > (organ.meaning in _PAIRED):
+    """The organ that a whole name means: `liver_tumour` and `Cord +0.3cm` are none."""
+    term = plain_term(name)
+    if not (term and term.organ and term.organ.meaning in _BY_MEANING) or (term.side and not term.organ.is_paired):
         return None
-    return Anatomy(organ, sides[0] if sides else None)
+    return Anatomy(_BY_MEANING[term.organ.meaning], _SIDES.get(term.side))
+
+
+def type_of(name: str, stated: str | None = None) -> str | None:
+    """A structure's ROI type: the one that its file states, unless its name tells of a body outline or equipment."""
+    term = plain_term(name)
+    if not term or stated in (*EQUIPMENT_TYPES, "EXTERNAL", "GTV", "CTV", "PTV"):
+        return stated
+    if term.organ:
+        return "EXTERNAL" if term.organ.meaning == "Body" and not term.side else stated
+    text = " ".join(re.sub(r"[\d.]", " ", " ".join(words_of(name))).split())
+    for kind, pattern in _TYPES_BY_NAME.items():
+        if re.fullmatch(pattern, text):
+            return kind
+    return stated
 
 
 def colour_of(value: int) -> Colour:
@@ -86,8 +74,3 @@ def colour_of(value: int) -> Colour:
 def hex_colour(colour: Colour) -> str:
     """A colour as `#rrggbb`."""
     return "#{:02x}{:02x}{:02x}".format(*colour)
-
-
-def type_of(name: str, stated: str | None = None) -> str | None:
-    """A structure's ROI type: the one that its file states, unless its name tells better."""
-    return "EXTERNAL" if name_key(name) in ("body", "external") else stated

@@ -18,4 +18,5 @@ def as_list(value: str | Sequence[Any] | None) -> list[str]:
 
 
 def is_url(text: str) -> bool:
+    """Whether the text is a web address rather than a path."""
     return text.lower().startswith(("http://", "https://"))
