@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import zipfile
 
 import nibabel as nib
@@ -6,7 +7,7 @@ import numpy as np
 import pydicom
 import pytest
 from pydicom import uid
-from support import edit, rows, slicewise, voxels, write_study
+from support import edit, rows, slicewise, tool, voxels, write_study
 
 from slicewise_data.core import limits
 from slicewise_data.datasets import phantom
@@ -42,9 +43,7 @@ def add_copy(study, change):
     second.rename(study / "second")
 
 
-@pytest.mark.parametrize(
-    "syntax", [uid.RLELossless, uid.JPEGLSLossless, uid.JPEG2000Lossless, uid.DeflatedExplicitVRLittleEndian]
-)
+@pytest.mark.parametrize("syntax", [uid.RLELossless, uid.JPEG2000Lossless, uid.DeflatedExplicitVRLittleEndian])
 def test_transfer_syntaxes(study, syntax):
     def encode(dataset, _):
         if syntax.is_compressed:
@@ -57,6 +56,15 @@ def test_transfer_syntaxes(study, syntax):
     shutil.rmtree(study)
     write_study(study, 1, (64, 64, 3))
     edit(study, encode)
+    assert np.array_equal(voxels(convert(study)[1][0]), phantom.abdomen(1, (64, 64, 3))[0].voxels[0])
+
+
+@pytest.mark.parametrize("encoder", ["dcmcjpls", "dcmcjpeg"])
+def test_jpeg_ls_and_lossless_jpeg_from_dcmtk(tmp_path, encoder):
+    write_study(study := tmp_path / "in", 1, (64, 64, 3))
+    for path in study.iterdir():
+        subprocess.run([tool(encoder), path, path], check=True)
+        assert pydicom.dcmread(path).file_meta.TransferSyntaxUID.is_compressed
     assert np.array_equal(voxels(convert(study)[1][0]), phantom.abdomen(1, (64, 64, 3))[0].voxels[0])
 
 

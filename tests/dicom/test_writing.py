@@ -202,13 +202,13 @@ def test_unknown_labels_get_no_organ(name):
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=12), fill=None))
 def test_any_mask_survives_as_polygons(mask):
-    assert np.array_equal(filled(outlines(mask), mask.shape), mask)
+    assert np.array_equal(filled(outlines(mask, 2000), mask.shape), mask)
 
 
 def test_noise_survives_as_polygons():
     for seed in range(40):
         mask = np.random.default_rng(seed).random((30, 31)) < 0.3 + seed / 70
-        assert np.array_equal(filled(outlines(mask), mask.shape), mask), seed
+        assert np.array_equal(filled(outlines(mask, 20 + 50 * seed), mask.shape), mask), seed
 
 
 def test_nested_contours_are_holes_and_overlapping_ones_unite():

@@ -38,6 +38,8 @@ class Volume:
     notes: list[str] = field(default_factory=list)
     # The source's NIfTI header, from which a mask copies its geometry bit for bit.
     header: Any = None
+    # For a CT series, "HU" or the other unit that its files state, as in a material map. None where none is stated.
+    units: str | None = None
 
     def __post_init__(self) -> None:
         if self.voxels.ndim == 3:

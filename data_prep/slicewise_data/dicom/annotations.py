@@ -11,7 +11,8 @@ from pydicom.pixels import pixel_array
 from slicewise_data.core.errors import InputError, describe
 from slicewise_data.core.names import structure_key
 from slicewise_data.core.structures import Structures
-from slicewise_data.dicom.headers import Frame, frame_value, frames_of
+from slicewise_data.dicom.attributes import frame_value
+from slicewise_data.dicom.headers import Frame, frames_of
 from slicewise_data.dicom.placement import pixel_to_patient
 from slicewise_data.dicom.polygons import filled
 from slicewise_data.dicom.series import Series

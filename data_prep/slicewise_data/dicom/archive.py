@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pydicom
@@ -10,10 +10,12 @@ from pydicom.uid import MediaStorageDirectoryStorage
 
 from slicewise_data.core.errors import InputError, NotApplicableError, SlicewiseError, describe
 from slicewise_data.dicom import headers
+from slicewise_data.dicom.attributes import text_of
 from slicewise_data.dicom.headers import Annotation, Frame, SeriesInfo
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.sources import HEAD_BYTES, Source, has_preamble, is_zip, may_be_dicom, zip_members
-from slicewise_data.dicom.stacks import separate
+from slicewise_data.dicom.stacks import Stack, are_in_line, separate
+from slicewise_data.dicom.uids import is_usable, uid_from, usable
 
 
 @dataclass
@@ -29,6 +31,9 @@ class Rejected:
 @dataclass
 class _Collected:
     first: Source
+    # Stands for the series where its own UID is missing, or differs in each file.
+    substitute_uid: str
+    is_substituted: bool = False
     frames: list[Frame] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
     # By SOPInstanceUID, so that a sound copy can make up for a damaged one.
@@ -36,6 +41,8 @@ class _Collected:
 
 
 class Archive:
+    """Add every file, then ask for the contents. Only headers are read."""
+
     def __init__(self) -> None:
         self._series: dict[SeriesInfo, _Collected] = {}
         self._annotations: dict[str, Annotation] = {}
@@ -46,7 +53,8 @@ class Archive:
         return self._add(Source(path))
 
     def contents(self) -> tuple[list[Series], list[Rejected]]:
-        found = [item for info, collected in self._series.items() for item in _volumes(info, collected)]
+        """The volumes, each with its annotations, and all else with the reason why it is no volume."""
+        found = [item for info, collected in _rejoined(self._series).items() for item in _volumes(info, collected)]
         series = [item for item in found if isinstance(item, Series)]
         self._attach_annotations(series)
         return series, [*(item for item in found if isinstance(item, Rejected)), *self._unreadable]
@@ -87,8 +95,14 @@ class Archive:
     def _add_header(self, header: pydicom.Dataset, source: Source) -> None:
         info = headers.series_info(header)
         if not info.uid:
-            raise InputError("it is cut short, or has no SeriesInstanceUID")
-        collected = self._series.setdefault(info, _Collected(source))
+            # Pixels and contours are described after the UIDs, so a file that has those was not cut before them.
+            if not any(tag.group >= 0x0028 for tag in list(header.keys())):
+                raise InputError("it is cut short")
+            info = replace(info, uid=_substitute_uid(header, source))
+        if info not in self._series:
+            substitute = _substitute_uid(header, source)
+            self._series[info] = _Collected(source, substitute, info.uid == substitute)
+        collected = self._series[info]
         try:
             if info.modality in ("RTSTRUCT", "SEG"):
                 annotation = headers.annotation_of(header, source)
@@ -98,15 +112,17 @@ class Archive:
             else:
                 collected.frames += list(headers.frames_of(header, source))
         except Exception as error:
-            collected.damaged[str(header.get("SOPInstanceUID"))] = f"{source.name} is unusable: {describe(error)[:200]}"
+            collected.damaged[text_of(header, "SOPInstanceUID") or str(source)] = (
+                f"{source.name} is unusable: {describe(error)[:200]}"
+            )
 
     def _attach_annotations(self, series: list[Series]) -> None:
         by_uid, by_frame_of_reference = defaultdict(list), defaultdict(list)
         for one in series:
-            by_uid[one.info.uid].append(one)
+            by_uid[usable(one.info.uid, "series")].append(one)
             by_frame_of_reference[one.frames[0].frame_of_reference].append(one)
         for annotation in self._annotations.values():
-            matches = [one for uid in annotation.series_uids for one in by_uid.get(uid, [])]
+            matches = [one for uid in annotation.series_uids for one in by_uid.get(usable(uid, "series"), [])]
             if not any(annotation.series_uids) and annotation.frame_of_reference:
                 matches = by_frame_of_reference.get(annotation.frame_of_reference, [])
             if len(matches) > 1:
@@ -115,32 +131,87 @@ class Archive:
                 one.annotations.append(annotation)
 
 
+def _substitute_uid(header: pydicom.Dataset, source: Source) -> str:
+    """Shared by the files of one folder that agree in all that describes a series."""
+    folder = Path(source.path.resolve(), source.member or "").parent
+    described = ("PatientID", "PatientName", "Modality", "StudyDate", "SeriesNumber", "SeriesDescription")
+    return uid_from(str(folder), *(text_of(header, keyword) for keyword in described))
+
+
+def _rejoined(series: dict[SeriesInfo, _Collected]) -> dict[SeriesInfo, _Collected]:
+    """Some anonymisers give each file new UIDs. Such slices are one series again if they stack evenly."""
+    alone = defaultdict(list)
+    for info, collected in series.items():
+        if len(collected.frames) == 1 and not collected.damaged:
+            alone[collected.substitute_uid].append(info)
+    rejoined = dict(series)
+    for substitute, members in alone.items():
+        frames = [series[info].frames[0] for info in members]
+        stack, *others = separate(frames, members[0].modality)
+        if not others and stack.positions > 2 and stack.is_even and are_in_line(frames):
+            first = series[members[0]].first
+            for info in members:
+                del rejoined[info]
+            rejoined[replace(members[0], uid=substitute)] = _Collected(first, substitute, True, frames)
+    return rejoined
+
+
 def _volumes(info: SeriesInfo, collected: _Collected) -> Iterator[Series | Rejected]:
-    sound = {frame.sop_uid for frame in collected.frames}
-    if causes := [cause for sop_uid, cause in collected.damaged.items() if sop_uid not in sound]:
+    # A UID that several slices share does not make one of them the copy of a damaged file.
+    counts = Counter(
+        uid for uid, _ in {(frame.sop_uid, frame.position) for frame in collected.frames if not frame.index}
+    )
+    causes = [cause for sop_uid, cause in collected.damaged.items() if counts[sop_uid] != 1]
+    if causes:
         yield Rejected(collected.first, InputError(causes[0]), info)
         return
     stacks = separate(collected.frames, info.modality) if collected.frames else []
     volumes = [stack for stack in stacks if stack.positions > 1]
     lone = sum(len(stack.frames) for stack in stacks if stack.positions == 1)
     if not volumes:
-        if len(stacks) > 1:
-            reason = f"its {lone} images differ in orientation or size, so they form no volume"
-        elif stacks:
-            reason = (
-                "a single slice is not a volume"
-                if lone == 1
-                else f"its {lone} images all lie at one position, so they form no volume"
-            )
-        else:
-            reason = next(iter(collected.left_out))
+        reason = _why_no_volume(stacks) if stacks else next(iter(collected.left_out))
         yield Rejected(collected.first, NotApplicableError(reason), info)
     others = lone + collected.left_out.total()
     notes = [f"left out {others} image(s) that are no slices of the volume, such as scouts"] if others else []
     for stack in volumes:
+        uid_notes = _notes_on_uids(info, stack, collected.is_substituted)
         if stack.repeats > 1:
             cause = f"up to {stack.repeats} images share a position, and no known tag tells their volumes apart"
+            if collected.is_substituted:
+                cause += "; they have no SeriesInstanceUID, so put each series in a folder of its own"
+            elif len({frame.frame_of_reference for frame in stack.frames}) > 1:
+                cause += "; each has its own FrameOfReferenceUID"
             yield Rejected(collected.first, InputError(cause), info, stack.part)
         else:
             split = [f"split from its series by {stack.part.replace('-', ' ')}"] if stack.part else []
-            yield Series(info, stack.frames, stack.part, [*split, *notes])
+            yield Series(info, stack.frames, stack.part, [*split, *notes, *uid_notes])
+
+
+def _why_no_volume(stacks: list[Stack]) -> str:
+    frames = [frame for stack in stacks for frame in stack.frames]
+    if len(frames) == 1:
+        return "a single slice is not a volume"
+    if len(stacks) == 1:
+        return f"its {len(frames)} images all lie at one position, so they form no volume"
+    if len({frame.frame_of_reference for frame in frames}) >= len(stacks):
+        return f"its {len(frames)} images differ in FrameOfReferenceUID and do not line up, so they form no volume"
+    return f"its {len(frames)} images differ in orientation or size, so they form no volume"
+
+
+def _notes_on_uids(info: SeriesInfo, stack: Stack, is_substituted: bool) -> list[str]:
+    notes = []
+    frames_of_reference = {frame.frame_of_reference for frame in stack.frames}
+    if is_substituted:
+        notes.append("its files share no SeriesInstanceUID, so they were grouped by folder and geometry")
+    if len(frames_of_reference) > 1:
+        notes.append("its slices differ in FrameOfReferenceUID, but their positions show one volume")
+    uids = {
+        "StudyInstanceUID": {info.study_uid},
+        "SeriesInstanceUID": {info.uid},
+        "SOPInstanceUID": {frame.sop_uid for frame in stack.frames},
+        "FrameOfReferenceUID": frames_of_reference,
+    }
+    invalid = [keyword for keyword, values in uids.items() if not all(map(is_usable, values))]
+    if invalid:
+        notes.append(f"it has no valid {' or '.join(invalid)}, so DICOM results refer to substitutes")
+    return notes

@@ -1,67 +1,44 @@
 """The little of each header that sorting an archive needs. Classic and multi-frame images both become frames."""
 
-import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from pydicom import Dataset
-from pydicom.dataelem import RawDataElement, convert_raw_data_element
-from pydicom.multival import MultiValue
-from pydicom.tag import Tag
+from pydicom import Dataset, uid
 
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.limits import check_voxel_count
+from slicewise_data.dicom.attributes import as_length, frame_value, numbers, text_of
+from slicewise_data.dicom.patient import Patient
+from slicewise_data.dicom.separating import SEPARATING_TAGS, values_in_file, values_in_groups
 from slicewise_data.dicom.sources import Source
 
-# What may tell apart volumes in one series, most specific first, with its functional group in a multi-frame image.
-SEPARATING_TAGS: dict[str, str | None] = {
-    "SeriesNumber": None,
-    "StackID": "FrameContentSequence",
-    "TemporalPositionIndex": "FrameContentSequence",
-    "TemporalPositionIdentifier": None,
-    "EchoNumbers": None,
-    "EchoTime": None,
-    "EffectiveEchoTime": "MREchoSequence",
-    "DiffusionBValue": "MRDiffusionSequence",
-    "VendorBValue": None,
-    "DiffusionGradientOrientation": None,
-    "ImageType": None,
-    "FrameType": "MRImageFrameTypeSequence",
-    "AcquisitionNumber": None,
-    "FrameAcquisitionNumber": "FrameContentSequence",
-    "ConvolutionKernel": None,
-    "InversionTime": None,
-    "NominalCardiacTriggerDelayTime": "CardiacSynchronizationSequence",
-    "TriggerTime": None,
-    "AcquisitionTime": None,
-}
-_VENDOR_B_VALUES = {"GE": (0x0043, 0x1039), "SIEMENS": (0x0019, 0x100C), "PHILIPS": (0x2001, 0x1003)}
-_TAG_OF = functools.cache(Tag)
+_ANNOTATION_CLASSES = {uid.RTStructureSetStorage: "RTSTRUCT", uid.SegmentationStorage: "SEG"}
 IMAGE_MODALITIES = {"CT", "MR", "PT"}
 
 
 @dataclass(frozen=True)
 class SeriesInfo:
+    """What identifies a series, and what a table of results shows of it."""
+
     uid: str
     study_uid: str
     patient_id: str
     modality: str
     description: str = field(compare=False)
     study_date: str = field(compare=False)
-    # The parts of the patient's name and birth date, kept only to strike them from other text.
-    private_words: tuple[str, ...] = field(compare=False, repr=False)
+    patient: Patient = field(compare=False, repr=False)
 
     def scrub(self, text: str) -> str:
-        for word in self.private_words:
-            text = re.sub(word, "***", text, flags=re.IGNORECASE)
-        return text
+        """`text` with the patient's name and birth date struck out. A patient ID that the name holds stays."""
+        return self.patient.scrub(text)
 
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """One slice: where it is stored, where it lies, and its value for each of `SEPARATING_TAGS`."""
+
     source: Source
     sop_uid: str
     # Its index in a multi-frame image; None in a classic one.
@@ -88,20 +65,22 @@ class Annotation:
 
 
 def series_info(header: Dataset) -> SeriesInfo:
-    # Single letters would strike out too much. The birth date may be written with separators.
-    parts = {part for part in re.split(r"[\W_]+", _text(header, "PatientName")) if len(part) > 1 and not part.isdigit()}
-    words = [re.escape(part) if len(part) > 3 else rf"(?<![^\W\d_]){re.escape(part)}(?![^\W\d_])" for part in parts]
-    if re.fullmatch(r"\d{8}", born := _text(header, "PatientBirthDate")):
-        year, month, day = born[:4], born[4:6], born[6:]
-        words += [r"[-./_]?".join(order) for order in ((year, month, day), (day, month, year), (month, day, year))]
-    texts = ("SeriesInstanceUID", "StudyInstanceUID", "PatientID", "Modality", "SeriesDescription", "StudyDate")
-    uid, study, patient, modality, description, date = (_text(header, keyword) for keyword in texts)
-    return SeriesInfo(uid, study, patient, modality, description, date, tuple(sorted(words, key=len, reverse=True)))
+    """The series that an object, or a server's match, belongs to."""
+    patient = Patient(text_of(header, "PatientName"), text_of(header, "PatientID"), text_of(header, "PatientBirthDate"))
+    return SeriesInfo(
+        text_of(header, "SeriesInstanceUID"),
+        text_of(header, "StudyInstanceUID"),
+        patient.id,
+        _modality(header),
+        text_of(header, "SeriesDescription"),
+        text_of(header, "StudyDate"),
+        patient,
+    )
 
 
 def why_not_a_slice(header: Dataset) -> str | None:
     """Why this object is no part of any volume, if it is not."""
-    modality, kinds = _text(header, "Modality"), _text(header, "ImageType").upper().split("\\")
+    modality, kinds = _modality(header), text_of(header, "ImageType").upper().split("\\")
     sop_class = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
     class_name = getattr(sop_class, "name", "")
     if "LOCALIZER" in kinds or "SCOUT" in kinds:
@@ -121,6 +100,7 @@ def why_not_a_slice(header: Dataset) -> str | None:
 
 
 def frames_of(header: Dataset, source: Source) -> Iterator[Frame]:
+    """The one frame of a classic image, or each of a multi-frame one."""
     if not header.get("Rows") or not header.get("Columns"):
         raise InputError("it is cut short, or has no Rows and Columns")
     count, matrix = int(header.get("NumberOfFrames") or 1), (int(header.Rows), int(header.Columns))
@@ -128,7 +108,9 @@ def frames_of(header: Dataset, source: Source) -> Iterator[Frame]:
     is_multiframe = "PerFrameFunctionalGroupsSequence" in header
     if count != len(header.get("PerFrameFunctionalGroupsSequence", [None])):
         raise InputError(f"it does not give a position for each of its {count} frames")
+    shared = values_in_file(header)
     for index in range(count) if is_multiframe else [None]:
+        tags = shared if index is None else shared | values_in_groups(header.PerFrameFunctionalGroupsSequence[index])
         orientation = numbers(header, index, "PlaneOrientationSequence", "ImageOrientationPatient", 6)
         pixel_spacing = numbers(header, index, "PixelMeasuresSequence", "PixelSpacing", 2)
         cosines = np.reshape(orientation, (2, 3))
@@ -136,15 +118,15 @@ def frames_of(header: Dataset, source: Source) -> Iterator[Frame]:
             raise InputError("its ImageOrientationPatient or PixelSpacing is impossible")
         yield Frame(
             source,
-            _text(header, "SOPInstanceUID"),
+            text_of(header, "SOPInstanceUID"),
             index,
             numbers(header, index, "PlanePositionSequence", "ImagePositionPatient", 3),
             orientation,
             pixel_spacing,
             matrix,
-            float(frame_value(header, index, "PixelMeasuresSequence", "SliceThickness") or 0),
-            _text(header, "FrameOfReferenceUID"),
-            tuple(_separating_value(header, index, keyword) for keyword in SEPARATING_TAGS),
+            as_length(frame_value(header, index, "PixelMeasuresSequence", "SliceThickness")),
+            text_of(header, "FrameOfReferenceUID"),
+            tuple(tags.get(keyword, "") for keyword in SEPARATING_TAGS),
         )
 
 
@@ -166,68 +148,13 @@ def annotation_of(header: Dataset, source: Source) -> Annotation:
     )
     return Annotation(
         source,
-        _text(header, "Modality"),
-        _text(header, "SOPInstanceUID"),
-        frozenset(_text(item, "SeriesInstanceUID") for item in series),
-        _text(frames[0], "FrameOfReferenceUID"),
-        _text(next(images, Dataset()), "ReferencedSOPInstanceUID"),
+        text_of(header, "Modality"),
+        text_of(header, "SOPInstanceUID"),
+        frozenset(text_of(item, "SeriesInstanceUID") for item in series),
+        text_of(frames[0], "FrameOfReferenceUID"),
+        text_of(next(images, Dataset()), "ReferencedSOPInstanceUID"),
     )
 
 
-def frame_value(header: Dataset, index: int | None, group: str | None, keyword: str) -> Any:
-    """An attribute of a frame: from its own functional groups, the shared ones, or the top level."""
-    if index is not None and group:
-        for groups in (
-            header.PerFrameFunctionalGroupsSequence[index],
-            *header.get("SharedFunctionalGroupsSequence", []),
-        ):
-            if groups.get(group) and keyword in groups[group][0]:
-                return groups[group][0].get(keyword)
-    return _value(header, keyword)
-
-
-def numbers(header: Dataset, index: int | None, group: str, keyword: str, count: int) -> tuple[float, ...]:
-    value = frame_value(header, index, group, keyword)
-    if not isinstance(value, MultiValue | list) or len(value) != count or not np.isfinite(np.array(value, float)).all():
-        raise InputError(f"it has no usable {keyword}, so it cannot be placed")
-    return tuple(map(float, value))
-
-
-def _separating_value(header: Dataset, index: int | None, keyword: str) -> str:
-    try:
-        if keyword != "VendorBValue":
-            return _as_text(frame_value(header, index, SEPARATING_TAGS[keyword], keyword))
-        vendor = re.split(r"\W", _text(header, "Manufacturer").upper())[0]
-        element = header.get(_VENDOR_B_VALUES[vendor]) if vendor in _VENDOR_B_VALUES else None
-        value = element.value if element else None
-        return _as_text(value.decode("latin-1") if isinstance(value, bytes) else value).partition("\\")[0].strip()
-    except ValueError, OverflowError:
-        # A malformed optional tag is no reason to refuse an image.
-        return ""
-
-
-def _text(header: Dataset, keyword: str) -> str:
-    return _as_text(_value(header, keyword))
-
-
-def _value(header: Dataset, keyword: str) -> Any:
-    """`header.get`, decoding each distinct value once: the files of a series repeat nearly all of theirs."""
-    element = header.get_item(_TAG_OF(keyword))
-    if isinstance(element, RawDataElement):
-        return _decoded(element._replace(value_tell=0), tuple(np.atleast_1d(header.original_character_set).tolist()))
-    return element and element.value
-
-
-@functools.lru_cache(maxsize=256)
-def _decoded(element: RawDataElement, encodings: tuple[str, ...]) -> Any:
-    return convert_raw_data_element(element, encoding=list(encodings)).value
-
-
-def _as_text(value: Any) -> str:
-    return (
-        ""
-        if value is None
-        else "\\".join(map(str, value))
-        if isinstance(value, MultiValue | list)
-        else str(value).strip()
-    )
+def _modality(header: Dataset) -> str:
+    return text_of(header, "Modality") or _ANNOTATION_CLASSES.get(uid.UID(text_of(header, "SOPClassUID")), "")

@@ -1,4 +1,4 @@
-"""Decoding lossless JPEG in a child process. Only GDCM decodes it, and GDCM aborts on some damaged files."""
+"""Decoding lossless JPEG and JPEG-LS in a child process. GDCM decodes them, and aborts on some damaged files."""
 
 import os
 import pickle
@@ -31,6 +31,7 @@ class IsolatedDecoder:
                 self._child.communicate()
 
     def decode(self, dataset: Dataset, indices: Sequence[int]) -> list[np.ndarray]:
+        """The stored pixels of these frames."""
         if self._child is None:
             pipe = subprocess.PIPE
             self._child = subprocess.Popen(

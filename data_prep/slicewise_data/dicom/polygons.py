@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 
-def outlines(mask: np.ndarray) -> Iterator[np.ndarray]:
+def outlines(mask: np.ndarray, most_points: int) -> Iterator[np.ndarray]:
     """One polygon per island, along the pixels' edges, so that even one pixel has its true area.
 
     Holes are joined to the outline by a cut of no width. Unlike nested contours, which some readers fill,
-    this keyhole form means the same to all.
+    this keyhole form means the same to all. A mask that needs a polygon of over `most_points` is cut in two.
     """
     import cv2
 
@@ -27,6 +27,15 @@ def outlines(mask: np.ndarray) -> Iterator[np.ndarray]:
     for ring, links in zip(rings, hierarchy[0], strict=True):
         if links[3] >= 0:
             islands[links[3]].append(ring)
+    # Joining a hole takes three more points.
+    longest = max(len(rings[number]) + sum(len(hole) + 3 for hole in holes) for number, holes in islands.items())
+    if longest > most_points:
+        across = height >= width
+        first, second = np.split(pixels, [top + height // 2 if across else left + width // 2], axis=0 if across else 1)
+        offset = (0, first.shape[0]) if across else (first.shape[1], 0)
+        yield from outlines(first, most_points)
+        yield from (polygon + offset for polygon in outlines(second, most_points))
+        return
     for number, holes in islands.items():
         polygon = rings[number]
         for hole in sorted(holes, key=lambda hole: hole[:, 1].min()):

@@ -7,21 +7,26 @@ import numpy as np
 from pydicom import Dataset, FileMetaDataset
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
-from slicewise_data.core.anatomy import anatomy_of, colour_of
+from slicewise_data.core.anatomy import anatomy_of
 from slicewise_data.core.files import atomic_path
-from slicewise_data.dicom.derived import DerivedMask, item, long_string
+from slicewise_data.dicom.attributes import item
+from slicewise_data.dicom.copied import fitted
+from slicewise_data.dicom.derived import DerivedMask
 from slicewise_data.dicom.placement import pixel_to_patient
 from slicewise_data.dicom.polygons import outlines
 
 # Detached Study Management: retired, but what planning systems expect in a reference to a study.
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 _SERIES_NUMBER = 902
+# In Explicit VR, which DICOMweb requires, the length of a contour's text must fit in 16 bits.
+_LONGEST_CONTOUR_BYTES = 2**16 - 2
 
 
 def write_rtstruct(mask: DerivedMask, path: Path) -> None:
-    context, names = mask.context, list(mask.labels.names.items())
-    references = [mask.reference(number) for number in range(len(mask.slices))]
-    series = item(SeriesInstanceUID=mask.series.info.uid, ContourImageSequence=references)
+    """Write every named structure, whole. One without voxels is listed, with no contour."""
+    context, names = mask.context, mask.names
+    references = [mask.reference(number) for number in range(len(mask.series.frames))]
+    series = item(SeriesInstanceUID=mask.source_series_uid, ContourImageSequence=references)
     study = item(
         ReferencedSOPClassUID=_STUDY_CLASS,
         ReferencedSOPInstanceUID=context.StudyInstanceUID,
@@ -29,7 +34,7 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
     )
     series_uid, instance_uid = mask.uids("RTSTRUCT")
     dataset = item(
-        **{element.keyword: element.value for element in context if not element.keyword.startswith(("Lossy", "SOP"))},
+        **{element.keyword: element.value for element in context},
         SOPClassUID=RTStructureSetStorage,
         SOPInstanceUID=instance_uid,
         SeriesInstanceUID=series_uid,
@@ -40,7 +45,7 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
         OperatorsName=None,
         Manufacturer="slicewise",
         SoftwareVersions=mask.producer.version,
-        DeviceSerialNumber=mask.producer.model_id,
+        DeviceSerialNumber=fitted(mask.producer.model_id),
         StructureSetLabel="slicewise",
         StructureSetDate=time.strftime("%Y%m%d"),
         StructureSetTime=time.strftime("%H%M%S"),
@@ -52,31 +57,34 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
             item(
                 ROINumber=value,
                 ReferencedFrameOfReferenceUID=context.FrameOfReferenceUID,
-                ROIName=long_string(name),
-                ROIGenerationAlgorithm="AUTOMATIC",
+                ROIName=name,
+                ROIGenerationAlgorithm="SEMIAUTOMATIC" if mask.producer.was_corrected else "AUTOMATIC",
             )
-            for value, name in names
+            for value, name in names.items()
         ],
-        ROIContourSequence=[_roi_contours(mask, value, name, references) for value, name in names],
-        RTROIObservationsSequence=[_observation(value, name) for value, name in names],
+        ROIContourSequence=[_roi_contours(mask, value, references) for value in names],
+        RTROIObservationsSequence=[_observation(mask, value) for value in names],
     )
-    # Explicit VR would limit a contour to 64 kB.
+    # Every planning system reads Implicit VR.
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
     with atomic_path(path) as partial:
         dataset.save_as(partial, enforce_file_format=True)
 
 
-def _roi_contours(mask: DerivedMask, value: int, name: str, references: list[Dataset]) -> Dataset:
-    roi = item(ReferencedROINumber=value, ROIDisplayColor=list(colour_of(value)))
-    contours = []
-    for number, present in enumerate(mask.values_by_slice):
-        if value in present:
-            to_patient = pixel_to_patient(mask.series.frames[number])
-            for polygon in outlines(mask.slices[number] == value):
-                contours.append(_contour(polygon @ to_patient[:3, :2].T + to_patient[:3, 3], references[number]))
-    if contours:
-        roi.ContourSequence = contours
+def _roi_contours(mask: DerivedMask, value: int, references: list[Dataset]) -> Dataset:
+    roi = item(ReferencedROINumber=value, ROIDisplayColor=list(mask.labels.colour_of(value)))
+    if value not in mask.drawn:
+        return roi
+    drawn, contours = mask.drawn[value], []
+    for number in sorted(drawn.slices):
+        frame = mask.series.frames[number]
+        to_patient = pixel_to_patient(frame)
+        farthest = np.abs(frame.position).max() + np.dot(frame.matrix, frame.pixel_spacing)
+        point_bytes = 3 * len(f"-{farthest:.4f}\\")
+        for polygon in outlines(mask.layers[drawn.layer][number] == value, _LONGEST_CONTOUR_BYTES // point_bytes):
+            contours.append(_contour(polygon @ to_patient[:3, :2].T + to_patient[:3, 3], references[number]))
+    roi.ContourSequence = contours
     return roi
 
 
@@ -90,12 +98,12 @@ def _contour(points: np.ndarray, reference: Dataset) -> Dataset:
     return contour
 
 
-def _observation(value: int, name: str) -> Dataset:
-    anatomy = anatomy_of(name)
+def _observation(mask: DerivedMask, value: int) -> Dataset:
+    anatomy = anatomy_of(mask.labels.names[value])
     observation = item(
         ObservationNumber=value,
         ReferencedROINumber=value,
-        RTROIInterpretedType="ORGAN" if anatomy else None,
+        RTROIInterpretedType=mask.roi_type(value) or ("ORGAN" if anatomy else None),
         ROIInterpreter=None,
     )
     if anatomy:

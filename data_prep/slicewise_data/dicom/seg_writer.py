@@ -19,12 +19,15 @@ from pydicom.sr.coding import Code
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian
 from pydicom.valuerep import format_number_as_ds
 
-from slicewise_data.core.anatomy import anatomy_of, colour_of
+from slicewise_data.core.anatomy import anatomy_of
 from slicewise_data.core.errors import NotApplicableError
 from slicewise_data.core.files import atomic_path
 from slicewise_data.core.volume import spacing_of
-from slicewise_data.dicom.derived import UTF_8, DerivedMask, item, long_string
+from slicewise_data.dicom.attributes import item
+from slicewise_data.dicom.copied import UTF_8, fitted, lossy_compression
+from slicewise_data.dicom.derived import DerivedMask, Drawn
 from slicewise_data.dicom.placement import pixel_to_patient
+from slicewise_data.dicom.roi_types import RT_TARGET, TARGET_CODES, TYPE_PREFIX
 from slicewise_data.dicom.stacks import heights
 
 _ANATOMICAL_STRUCTURE = Code("91723000", "SCT", "Anatomical Structure")
@@ -39,15 +42,16 @@ def write_seg(mask: DerivedMask, path: Path) -> None:
 
     dcmqi ignores a frame's sideways shift. So under gantry tilt, frames are padded until they have none.
     """
-    planes = mask.series.placement.stacked_straight(mask.slices)
-    values = sorted(set().union(*mask.values_by_slice)) or [min(mask.labels.names)]
-    byte_count = (len(values) * planes.size + 7) // 8
+    layers = [mask.series.placement.stacked_straight(layer) for layer in mask.layers]
+    values = list(mask.drawn) or [min(mask.names)]
+    byte_count = (len(values) * layers[0].size + 7) // 8
     if byte_count > _LONGEST_VALUE:
         raise NotApplicableError(f"{len(values)} structures on this many slices exceed DICOM's 4 GiB of pixel data")
     segments = [_description(number, value, mask) for number, value in enumerate(values, start=1)]
     seg = _one_frame(mask, segments[0])
-    seg.SegmentSequence, seg.NumberOfFrames = segments, len(values) * len(mask.slices)
-    seg.Rows, seg.Columns = planes.shape[1:]
+    seg.SegmentSequence, seg.NumberOfFrames = segments, len(values) * len(layers[0])
+    seg.Rows, seg.Columns = layers[0].shape[1:]
+    seg.SegmentsOverlap = "YES" if mask.labels.overlaps() else "NO"
     frames = _encoded_frames(seg, mask, len(values))
     del seg.PerFrameFunctionalGroupsSequence, seg.PixelData
     with atomic_path(path) as partial, partial.open("wb") as file:
@@ -55,7 +59,7 @@ def write_seg(mask: DerivedMask, path: Path) -> None:
         # These two elements have the highest tags, so they follow all others.
         file.write(_long_header("PerFrameFunctionalGroupsSequence", b"SQ", len(frames)) + frames)
         file.write(_long_header("PixelData", b"OB", byte_count + byte_count % 2))
-        _write_bits(file, planes, mask.values_by_slice, values)
+        _write_bits(file, layers, {value: mask.drawn.get(value, Drawn()) for value in values})
         file.truncate(file.tell() + byte_count % 2)
 
 
@@ -73,7 +77,7 @@ def _one_frame(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.seg.
         manufacturer="slicewise",
         manufacturer_model_name="slicewise",
         software_versions=mask.producer.version,
-        device_serial_number=mask.producer.model_id,
+        device_serial_number=fitted(mask.producer.model_id),
         content_label="SLICEWISE",
         series_description="slicewise segmentation (research use)",
         transfer_syntax_uid=ExplicitVRLittleEndian,
@@ -81,13 +85,15 @@ def _one_frame(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.seg.
         specific_character_set=UTF_8,
     )
     seg.ContentCreatorName = None
+    seg.update(lossy_compression(mask.source))
     del seg.SharedFunctionalGroupsSequence[0].SegmentIdentificationSequence
     # Without this, dcmqi takes the slices' thickness for their step.
     step = float(spacing_of(mask.series.placement.affine)[2])
     seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = format_number_as_ds(step)
     if "DimensionOrganizationType" in seg:
         del seg.DimensionOrganizationType
-    images = {frame.sop_uid: mask.reference(number) for number, frame in enumerate(mask.series.frames)}
+    references = map(mask.reference, range(len(mask.series.frames)))
+    images = {reference.ReferencedSOPInstanceUID: reference for reference in references}
     for image in images.values():
         image.pop("ReferencedFrameNumber", None)
     seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = list(images.values())
@@ -100,9 +106,8 @@ def _stand_in(mask: DerivedMask) -> Dataset:
     """The first source frame as a small classic image, since highdicom does not take part of a multi-frame one."""
     frames, image = mask.series.frames, Dataset()
     image.update(mask.context)
-    del image.SOPClassUID
     image.SOPClassUID, image.SOPInstanceUID, image.Modality = CTImageStorage, "2.25.0", mask.series.info.modality
-    image.SeriesInstanceUID, image.Rows, image.Columns = mask.series.info.uid, 1, 8
+    image.SeriesInstanceUID, image.Rows, image.Columns = mask.source_series_uid, 1, 8
     image.ImagePositionPatient = _decimals(frames[0].position)
     image.ImageOrientationPatient = _decimals(frames[0].orientation)
     image.PixelSpacing = _decimals(frames[0].pixel_spacing)
@@ -115,19 +120,25 @@ def _decimals(values: Iterable[float]) -> list[str]:
 
 
 def _description(number: int, value: int, mask: DerivedMask) -> hd.seg.SegmentDescription:
-    name = mask.labels.names[value]
-    anatomy = anatomy_of(name)
+    anatomy, roi_type = anatomy_of(mask.labels.names[value]), mask.roi_type(value)
+    category, kind = _TISSUE, _TISSUE
+    if anatomy:
+        category, kind = _ANATOMICAL_STRUCTURE, Code(anatomy.organ.code, "SCT", anatomy.organ.meaning)
+    elif roi_type in TARGET_CODES:
+        category, kind = RT_TARGET, TARGET_CODES[roi_type]
     description = hd.seg.SegmentDescription(
         segment_number=number,
-        segment_label=long_string(name),
-        segmented_property_category=_ANATOMICAL_STRUCTURE if anatomy else _TISSUE,
-        segmented_property_type=Code(anatomy.organ.code, "SCT", anatomy.organ.meaning) if anatomy else _TISSUE,
+        segment_label=mask.names[value],
+        segmented_property_category=category,
+        segmented_property_type=kind,
         algorithm_type="SEMIAUTOMATIC" if mask.producer.was_corrected else "AUTOMATIC",
         algorithm_identification=hd.AlgorithmIdentificationSequence(
             "slicewise", _ARTIFICIAL_INTELLIGENCE, mask.producer.version
         ),
-        display_color=hd.color.CIELabColor.from_rgb(*colour_of(value)),
+        display_color=hd.color.CIELabColor.from_rgb(*mask.labels.colour_of(value)),
     )
+    if roi_type:
+        description.SegmentDescription = TYPE_PREFIX + roi_type
     if anatomy and anatomy.side:
         side = hd.sr.CodedConcept(anatomy.side.code, "SCT", anatomy.side.meaning)
         description.SegmentedPropertyTypeCodeSequence[0].SegmentedPropertyTypeModifierCodeSequence = [side]
@@ -158,16 +169,16 @@ def _encoded_frames(seg: Dataset, mask: DerivedMask, segments: int) -> bytes:
     return b"".join(items)
 
 
-def _write_bits(file: io.BufferedWriter, planes: np.ndarray, held: list[set[int]], values: list[int]) -> None:
+def _write_bits(file: io.BufferedWriter, layers: list[np.ndarray], segments: dict[int, Drawn]) -> None:
     """Frames follow each other bit by bit, without padding, when their size is no multiple of 8."""
-    size, left_over = planes[0].size, np.zeros(0, bool)
-    for value in values:
-        for plane, present in zip(planes, held, strict=True):
+    size, left_over = layers[0][0].size, np.zeros(0, bool)
+    for value, drawn in segments.items():
+        for number, plane in enumerate(layers[drawn.layer]):
             if size % 8:
                 bits = np.concatenate([left_over, plane.ravel() == value])
                 bits, left_over = np.split(bits, [len(bits) - len(bits) % 8])
                 file.write(np.packbits(bits, bitorder="little").data)
-            elif value in present:
+            elif number in drawn.slices:
                 file.write(np.packbits(plane == value, bitorder="little").data)
             else:
                 # What is skipped reads as zeros, and takes neither time nor disk space.

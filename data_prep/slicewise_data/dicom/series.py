@@ -12,10 +12,12 @@ from pydicom.pixels import apply_modality_lut, get_decoder
 
 from slicewise_data.core.errors import InputError, describe
 from slicewise_data.core.volume import AIR_HU, Volume
-from slicewise_data.dicom.headers import Annotation, Frame, SeriesInfo, frame_value
+from slicewise_data.dicom.attributes import frame_value
+from slicewise_data.dicom.headers import Annotation, Frame, SeriesInfo
 from slicewise_data.dicom.isolated import IsolatedDecoder
 from slicewise_data.dicom.placement import Placement
 from slicewise_data.dicom.sources import Source
+from slicewise_data.dicom.units import HU, ct_units
 
 _INT16 = np.iinfo(np.int16)
 _LOWEST_HU = -1024
@@ -35,18 +37,22 @@ class Series:
 
     @property
     def name(self) -> str:
+        """What results call the volume: its UID, and its part if the series holds several."""
         return f"{self.info.uid}_{self.info.scrub(self.part)}" if self.part else self.info.uid
 
     @cached_property
     def placement(self) -> Placement:
+        """Where the frames lie on the volume's grid."""
         return Placement.of(self.frames)
 
     def read(self) -> Volume:
+        """The rescaled pixels on an orthogonal grid, with notes on how they got there."""
         placement, is_ct = self.placement, self.info.modality == "CT"
         slices = np.empty((len(self.frames), *placement.matrix), np.int16)
         numbers: dict[Source, list[int]] = defaultdict(list)
         for number, frame in enumerate(self.frames):
             numbers[frame.source].append(number)
+        stated_units = set()
         with IsolatedDecoder() as isolated:
             for source, own in numbers.items():
                 try:
@@ -56,11 +62,17 @@ class Series:
                         if slices.dtype == np.int16 and not _fits_int16(values):
                             slices = slices.astype(np.float32)
                         slices[number] = values
+                        if is_ct:
+                            stated_units.add(ct_units(dataset, index))
                 except Exception as error:  # Decoders raise many kinds.
                     raise InputError(f"{source.name} is cut short or damaged: {_cause(error)}") from error
         voxels = placement.to_grid(slices, AIR_HU if is_ct else 0, interpolate=True)
         notes = [*filter(None, [placement.note]), *self.notes]
-        return Volume(voxels, placement.affine, self.info.modality or None, source="the series", notes=notes)
+        units = min(stated_units - {HU}, default=HU) if is_ct else None
+        if units not in (HU, None):
+            notes.append(f"its values are {units}, not Hounsfield units")
+        modality = self.info.modality or None
+        return Volume(voxels, placement.affine, modality, source="the series", notes=notes, units=units)
 
 
 def _decoded(dataset: Dataset, indices: list[int | None], isolated: IsolatedDecoder) -> Iterator[np.ndarray]:
