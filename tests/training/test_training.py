@@ -114,11 +114,11 @@ def test_each_setting_changes_what_is_learnt(small, tmp_path, setting):
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "set").values())
 
 
-def test_gradient_checkpointing_changes_no_weight(small, tmp_path):
+def test_gradient_checkpointing_changes_no_weight_or_running_statistic(small, tmp_path):
     train(small, tmp_path / "plain").succeeded()
     train(small, tmp_path / "saving", "--checkpointing", "true").succeeded()
-    plain, saving = weights(tmp_path / "plain"), weights(tmp_path / "saving")
-    assert all(torch.equal(plain[key], saving[key]) for key in plain if key.endswith("weight"))
+    assert any(key.endswith("running_mean") for key in weights(tmp_path / "plain"))
+    assert same_weights(tmp_path / "plain", tmp_path / "saving")
 
 
 @pytest.mark.parametrize("template", ARCHITECTURES)

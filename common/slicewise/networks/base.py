@@ -1,6 +1,7 @@
 """The contract that all networks share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import ClassVar
 
 import torch
@@ -25,6 +26,7 @@ class SliceNetwork(nn.Module):
     recompute_activations = False
 
     def forward(self, images: Tensor) -> Tensor:
+        """The (N, K, H, W) logits of (N, C, H, W) images of any size."""
         height, width = images.shape[-2:]
         padding = (0, _shortfall(width), 0, _shortfall(height))
         return self.outputs(functional.pad(images, padding))[0][..., :height, :width]
@@ -45,8 +47,24 @@ class SliceNetwork(nn.Module):
     def stage(self, module: nn.Module, features: Tensor) -> Tensor:
         """Run one stage, trading time for memory where gradient checkpointing is on."""
         if self.recompute_activations and self.training:
-            return checkpoint(module, features, use_reentrant=False)
+            return checkpoint(
+                module, features, use_reentrant=False, context_fn=lambda: (nullcontext(), _statistics_held(module))
+            )
         return module(features)
+
+
+@contextmanager
+def _statistics_held(module: nn.Module) -> Iterator[None]:
+    """A stage that is computed again must not count its batch in BatchNorm's running statistics again."""
+    norms = [norm for norm in module.modules() if isinstance(norm, nn.BatchNorm2d)]
+    before = [(norm.momentum, norm.get_buffer("num_batches_tracked").clone()) for norm in norms]
+    for norm in norms:
+        norm.momentum = 0.0
+    try:
+        yield
+    finally:
+        for norm, (momentum, batches) in zip(norms, before, strict=True):
+            norm.momentum, norm.num_batches_tracked = momentum, batches
 
 
 def _shortfall(size: int) -> int:
@@ -55,6 +73,7 @@ def _shortfall(size: int) -> int:
 
 
 def resize(features: Tensor, like: Tensor, align_corners: bool = False) -> Tensor:
+    """Bilinear interpolation to the height and width of `like`."""
     return functional.interpolate(features, like.shape[-2:], mode="bilinear", align_corners=align_corners)
 
 

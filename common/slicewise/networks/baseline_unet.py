@@ -7,6 +7,8 @@ from slicewise.networks.base import SliceNetwork
 
 
 class BaselineUNet(SliceNetwork):
+    """Five levels of 16 to 256 channels, with two residual units each."""
+
     feature_stride = 2
     output_bias = "unet.model.2.1.conv.unit0.conv.bias"
 
@@ -15,4 +17,5 @@ class BaselineUNet(SliceNetwork):
         self.unet = UNet(2, in_channels, out_channels, (16, 32, 64, 128, 256), (2,) * 4, num_res_units=2, norm="batch")
 
     def outputs(self, images: Tensor) -> list[Tensor]:
-        return [self.unet(images)]
+        """The logits; there are no side outputs."""
+        return [self.stage(self.unet, images)]

@@ -49,6 +49,7 @@ class CDCADeepLab(SliceNetwork):
         )
 
     def outputs(self, images: Tensor) -> list[Tensor]:
+        """The logits; there are no side outputs."""
         _, quarter, eighth, sixteenth, deepest = self.encoder(images, self.stage)
         features = self.stage(self.aspp, deepest)
         for fuse, skip, finer in ((self.fuse_16, sixteenth, eighth), (self.fuse_8, eighth, quarter)):
@@ -58,10 +59,13 @@ class CDCADeepLab(SliceNetwork):
         return [resize(self.stage(self.head, torch.cat([features, self.detail(quarter)], dim=1)), images)]
 
     def load_imagenet(self, weights: Mapping[str, Tensor]) -> None:
+        """Initialise the encoder from the backbone's state dict."""
         self.encoder.load_imagenet(weights)
 
 
 class AtrousPyramid(nn.Module):
+    """ASPP: a 1 x 1 branch, a dilated 3 x 3 branch for each of `rates`, and one for the whole image."""
+
     def __init__(self, inputs: int, width: int, rates: Sequence[int]) -> None:
         super().__init__()
         self.branches = nn.ModuleList(
@@ -72,6 +76,7 @@ class AtrousPyramid(nn.Module):
         self.project = _conv_bn_relu(width * (len(rates) + 2), width, 1)
 
     def forward(self, features: Tensor) -> Tensor:
+        """All branches, joined and projected to `width` channels."""
         branches = [branch(features) for branch in self.branches]
         pooled = self.image_level(features.mean(dim=(2, 3), keepdim=True))
         return self.project(torch.cat([*branches, pooled.expand_as(branches[0])], dim=1))

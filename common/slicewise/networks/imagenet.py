@@ -3,18 +3,21 @@
 import logging
 from pathlib import Path
 
+from torch import nn
+
 from slicewise.networks.base import SliceNetwork
 from slicewise_data.core.errors import InputError, UsageError, describe
 
 _log = logging.getLogger(__name__)
 
 
-def initialise_from_imagenet(network: SliceNetwork, weights_file: Path | None = None) -> None:
-    name = network.imagenet_name
-    if name is None:
+def initialise_from_imagenet(network: nn.Module, weights_file: Path | None = None) -> None:
+    """Load the encoder's weights, if the network has such an encoder."""
+    if not isinstance(network, SliceNetwork) or network.imagenet_name is None:
         if weights_file:
             raise UsageError(f"{type(network).__name__} has no ImageNet encoder; to start from a model, use finetune")
         return
+    name = network.imagenet_name
 
     from huggingface_hub import try_to_load_from_cache
     from timm.models import get_pretrained_cfg, load_state_dict, load_state_dict_from_hf
@@ -22,7 +25,8 @@ def initialise_from_imagenet(network: SliceNetwork, weights_file: Path | None = 
     if weights_file is None:
         repository = getattr(get_pretrained_cfg(name), "hf_hub_id", None) or f"timm/{name}"
         # timm asks the hub even for a cached file, and a hospital network may not answer.
-        if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
+        cached = try_to_load_from_cache(repository, "model.safetensors")
+        if isinstance(cached, str):
             weights_file = Path(cached)
     try:
         if weights_file:

@@ -1,11 +1,15 @@
 """Prepared scans on disk. They are memory-mapped when read, so a data set may be larger than memory."""
 
 import functools
+import math
+import mmap
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from slicewise.plan.plan import Plan
 from slicewise.transforms.grid import IGNORED, ModelGrid
@@ -26,6 +30,8 @@ _PREPARATION_FIELDS = {
 
 @dataclass(frozen=True)
 class CachedCase:
+    """A case on the model's grid, as the arrays in `folder`."""
+
     folder: Path
     # Classes that may be present but undrawn in this case.
     unknown: tuple[int, ...] = ()
@@ -40,9 +46,8 @@ def classes_of(labels: Structures, plan: Plan) -> list[np.ndarray]:
     layers = []
     for values in plan.layer_values:
         drawn = labels.layers[0] if len(labels.layers) == 1 else labels.flattened(values)
-        classes = relabel(drawn, {value: number for number, value in enumerate(values, start=1)}).astype(
-            np.uint8, copy=False
-        )
+        numbers = {value: number for number, value in enumerate(values, start=1)}
+        classes = relabel(drawn, numbers).astype(np.uint8, copy=False)
         layers.append(classes if labels.ignored is None else np.where(labels.ignored, np.uint8(IGNORED), classes))
     return layers
 
@@ -57,7 +62,11 @@ def cache_cases(
     def ensure(case: Case) -> CachedCase:
         folder = root / digest(_LAYOUT_VERSION, recipe, case.name, stamp(case.files))
         if not (folder / "points.npy").exists():
-            _prepare(case, plan, folder)
+            folder.mkdir(exist_ok=True)
+            # Only one process writes an entry: Windows cannot replace a file that another has mapped.
+            with FileLock(folder / ".lock"):
+                if not (folder / "points.npy").exists():
+                    _prepare(case, plan, folder)
         return CachedCase(folder, tuple(plan.class_of[value] for value in uncontoured.get(case.name, ())))
 
     return map_with_progress(ensure, cases, "Preparing")
@@ -90,7 +99,21 @@ def _prepare(case: Case, plan: Plan, folder: Path) -> None:
             np.save(partial, array)
 
 
-# Each map holds a file open, and systems commonly allow 1,024.
-@functools.lru_cache(maxsize=600)
+def release_arrays() -> None:
+    """Unmap the cached files, which Windows cannot delete until then."""
+    _mapped.cache_clear()
+
+
+# Linux allows a process 65,530 maps.
+@functools.lru_cache(maxsize=20_000)
 def _mapped(path: Path) -> np.ndarray:
-    return np.load(path, mmap_mode="r").view(np.ndarray)
+    """Like `np.load(mmap_mode="r")`, which holds the file open, where macOS allows 256 open files."""
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        if sys.platform == "win32":
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        else:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, trackfd=False)
+        values = np.frombuffer(memory, dtype, math.prod(shape), file.tell())
+    return values.reshape(shape, order="F" if is_fortran else "C")

@@ -109,7 +109,7 @@ class TrainingJob:
         definition = self.definition | {"in_channels": plan.in_channels, "out_channels": plan.out_channels}
         network = self._initial_network(definition, plan)
         if processes.leads:
-            for note in surveyed.notes() if uncontoured else ():
+            for note in surveyed.notes():
                 _log.info(note)
             _log.info("Training on %d cases, validating on %d.", len(training), len(validation))
             if processes.count == 1:
@@ -157,9 +157,11 @@ class TrainingJob:
 
     def _split(self, surveyed: Survey) -> tuple[list[Case], list[Case]]:
         cases, settings = self.dataset.cases, self.settings
-        if 0 < len(self.held_out) < len(cases):
-            validation = [case for case in cases if case.name in self.held_out]
-            return [case for case in cases if case.name not in self.held_out], validation
+        # A fold is the user's own choice of validation cases, so it goes before the data set's.
+        held_out = set(self.held_out or (self.dataset.validation_names if settings.fold is None else ()))
+        validation = [case for case in cases if case.name in held_out]
+        if 0 < len(validation) < len(cases):
+            return [case for case in cases if case.name not in held_out], validation
         pictures = surveyed.prints[cases[0].name].space == "picture"
         return split(cases, settings.split_seed, settings.fold, settings.folds, pictures)
 

@@ -17,6 +17,7 @@ class SmallMapConv(nn.Conv2d):
     """
 
     def forward(self, features: Tensor) -> Tensor:
+        """What `nn.Conv2d` gives."""
         height, width = features.shape[-2:]
         if height * width > _SMALL_MAP_PIXELS:
             return super().forward(features)
@@ -40,6 +41,10 @@ def _taps(height: int, width: int, reach: int, stride: int) -> Tensor:
 
 
 def use_small_map_convs(network: nn.Module) -> None:
-    for conv in network.modules():
+    """Replace each plain 3 x 3 convolution by a `SmallMapConv` that holds the same parameters."""
+    for name, conv in list(network.named_modules()):
         if type(conv) is nn.Conv2d and (conv.kernel_size, conv.groups, conv.padding) == ((3, 3), 1, conv.dilation):
-            conv.__class__ = SmallMapConv
+            reach, stride = conv.dilation[0], conv.stride[0]
+            quicker = SmallMapConv(conv.in_channels, conv.out_channels, 3, stride, reach, reach, device="meta")
+            quicker.weight, quicker.bias = conv.weight, conv.bias
+            network.set_submodule(name, quicker)
