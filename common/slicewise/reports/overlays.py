@@ -1,12 +1,14 @@
 """Masks drawn over their scans: radiological orientation, side markers and true aspect."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import cv2
 import numpy as np
 
 from slicewise_data.core.anatomy import Colour, colour_of, type_of
-from slicewise_data.core.boxes import Box, box_above, enclosing, grow, whole
+from slicewise_data.core.boxes import Box, box_above, enclosing, grow, relabel, whole
 from slicewise_data.core.orientation import AxisOrder
 from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.core.volume import BODY_THRESHOLD_HU, Volume
@@ -20,10 +22,43 @@ _MARKERS = ("RLAP", "RLSI", "APSI")
 _DASH_PIXELS = 4
 
 
+@dataclass(frozen=True)
+class Panel:
+    """One slice at the size at which it is shown. It is small, so it can wait until its colours are known."""
+
+    backdrop: np.ndarray
+    # (layers, rows, columns).
+    masks: np.ndarray
+    references: list[np.ndarray]
+    markers: str
+
+    def renumbered(self, mapping: Mapping[int, int]) -> Self:
+        """With new values. Those that `mapping` lacks are not drawn."""
+        return replace(self, masks=relabel(self.masks, dict(mapping)))
+
+
 def three_planes(
     volume: Volume, labels: Structures, window: Window = None, reference: Structures | None = None
 ) -> bytes:
     """A JPEG of the axial, coronal and sagittal slices richest in structures. `reference` is outlined in white."""
+    return painted(panels_of(volume, labels, window, reference), labels.colour_of, _body_outlines(labels))
+
+
+def painted(panels: Sequence[Panel], colours: Callable[[int], Colour], untinted: Collection[int]) -> bytes:
+    """The panels side by side, as a JPEG."""
+    pictures = []
+    for panel in panels:
+        picture = outlined(panel.backdrop, panel.masks, colours, untinted)
+        for layer in panel.references:
+            picture[_edges(layer)] = 255
+        pictures.append(_framed(picture, panel.markers))
+    return cv2.imencode(".jpg", np.hstack(pictures)[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 82])[1].tobytes()
+
+
+def panels_of(
+    volume: Volume, labels: Structures, window: Window = None, reference: Structures | None = None
+) -> list[Panel]:
+    """The slices that `three_planes` shows."""
     order = AxisOrder.of(volume.affine)
     image, spacing = order.turn(volume.voxels), order.spacing(volume.affine)
     layers = [order.turn(layer) for layer in labels.layers]
@@ -31,8 +66,7 @@ def three_planes(
     is_picture, is_ct = volume.space == "picture", volume.modality == "CT" or volume.looks_like_ct()
     in_layers, in_truth = _box_around(layers), _box_around(truth)
     guide, found = (truth, in_truth) if in_truth else (layers, in_layers)
-    bodies = _body_outlines(labels)
-    unguiding = _body_outlines(reference) if reference and in_truth else bodies
+    bodies = _body_outlines(reference if reference and in_truth else labels)
     shape = image.shape[1:]
     body = whole(shape)
     if is_ct and (tissue := box_above(image[0, ::2, ::4, ::4], BODY_THRESHOLD_HU)):
@@ -41,7 +75,7 @@ def three_planes(
         body = grow(enclosing(body, in_layers, in_truth), [4] * 3, shape)
     panels = []
     for axis in range(1 if is_picture else 3):
-        index = _richest(guide, found, axis, unguiding) if found else shape[axis] // 2
+        index = _richest(guide, found, axis, bodies) if found else shape[axis] // 2
         where = (*body[:axis], index, *body[axis + 1 :])
         # Rows run to the front or the head and columns to the right or the front: a reader expects the opposite.
         view: tuple = (..., *[slice(None, None, 1 if is_picture else -1)] * 2)
@@ -55,11 +89,9 @@ def three_planes(
         method = cv2.INTER_AREA if size[0] < backdrop.shape[1] else cv2.INTER_LINEAR
         backdrop = cv2.resize(np.ascontiguousarray(backdrop), size, interpolation=method)
         masks = [_enlarged(layer[where][view], size) for layer in layers]
-        panel = outlined(backdrop, np.stack(masks), labels.colour_of, bodies)
-        for layer in truth:
-            panel[_edges(_enlarged(layer[where][view], size))] = 255
-        panels.append(_framed(panel, _MARKERS[axis] if volume.space == "patient" else ""))
-    return cv2.imencode(".jpg", np.hstack(panels)[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 82])[1].tobytes()
+        references = [_enlarged(layer[where][view], size) for layer in truth]
+        panels.append(Panel(backdrop, np.stack(masks), references, _MARKERS[axis] if volume.space == "patient" else ""))
+    return panels
 
 
 def to_grey(plane: np.ndarray, window: Window) -> np.ndarray:

@@ -1,6 +1,10 @@
 """The few numbers per case from which a plan is derived. Axes are (z, y, x): to the head, front and right."""
 
-from dataclasses import dataclass
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy import ndimage
@@ -16,6 +20,8 @@ _LARGEST_SAMPLE = 200_000
 
 @dataclass(frozen=True)
 class StructurePrint:
+    """The size, place and intensities of one structure in one case."""
+
     voxels: int
     # The centre's offset from the middle of the body, in mm, and the standard deviation of positions about it.
     centre: np.ndarray
@@ -29,6 +35,8 @@ class StructurePrint:
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """The grid and intensities of one case, and its structures by value."""
+
     space: Space
     modality: str | None
     channels: int
@@ -44,6 +52,32 @@ class Fingerprint:
     structures: dict[int, StructurePrint]
     # For each pair of structures that share voxels, the share of the smaller one that is shared.
     overlaps: dict[tuple[int, int], float]
+    # See `scan_digest`.
+    digest: str | None = None
+
+    def share_of_body(self, value: int) -> float:
+        """How much of the box around the body a structure fills."""
+        return self.structures[value].voxels / math.prod(self.body_shape)
+
+    def renumbered(self, mapping: Mapping[int, int]) -> Self:
+        """With new values, each for one old one. Values that `mapping` lacks are dropped."""
+        structures = {mapping[value]: found for value, found in self.structures.items() if value in mapping}
+        overlaps = {}
+        for pair, share in self.overlaps.items():
+            if mapping.keys() >= set(pair):
+                lower, higher = sorted(mapping[value] for value in pair)
+                overlaps[lower, higher] = share
+        return replace(self, structures=structures, overlaps=overlaps)
+
+
+def scan_digest(image: Volume) -> str | None:
+    """What copies of a scan share, in whatever format, data type and order of axes. A blank image has none."""
+    voxels = AxisOrder.of(image.affine).turn(image.voxels)
+    step = max(1, round((voxels.size / _LARGEST_SAMPLE) ** (1 / 3)))
+    sample = np.ascontiguousarray(voxels[:, ::step, ::step, ::step], np.float32)
+    if sample.min() == sample.max():
+        return None
+    return f"{voxels.shape}{hashlib.sha256(sample).hexdigest()}"
 
 
 def body_threshold(is_ct: bool) -> float:
@@ -52,6 +86,7 @@ def body_threshold(is_ct: bool) -> float:
 
 
 def fingerprint(image: Volume, labels: Structures) -> Fingerprint:
+    """Measure a case whose labels are on its image's grid."""
     order = AxisOrder.of(image.affine, thick_axis_first=True)
     voxels, spacing = order.turn(image.voxels), order.spacing(image.affine)
     layers, shape = [order.turn(layer) for layer in labels.layers], voxels.shape[1:]
@@ -80,6 +115,7 @@ def fingerprint(image: Volume, labels: Structures) -> Fingerprint:
             for value, box, layer in found
         },
         overlaps=labels.overlaps(),
+        digest=scan_digest(image),
     )
 
 

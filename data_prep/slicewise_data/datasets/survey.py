@@ -1,68 +1,46 @@
 """Reads every case once, to list all problems and to learn the labels and fingerprints."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 
-from slicewise_data.core.errors import DatasetError, SlicewiseError, describe, unknown_name
+import numpy as np
+
+from slicewise_data.core.errors import SlicewiseError, describe
 from slicewise_data.core.limits import MAX_STRUCTURES
 from slicewise_data.core.names import match_names, structure_key
 from slicewise_data.core.structures import Structures, Traits
-from slicewise_data.core.text import name_key
 from slicewise_data.core.threads import map_with_progress
 from slicewise_data.core.volume import Volume
-from slicewise_data.datasets import Case, Dataset, Problem
+from slicewise_data.datasets import Case, Dataset, Problem, oddities, remarks, structure_table
+from slicewise_data.datasets.catalogue import Entry, catalogue, number_in, numbered, placeholder, traits_of, with_only
+from slicewise_data.datasets.findings import Reading, Survey
 from slicewise_data.datasets.fingerprint import Fingerprint, fingerprint
 
+__all__ = ["Survey", "read_as", "survey"]
 
-@dataclass
-class Survey:
-    dataset: Dataset
-    labels: dict[int, str] = field(default_factory=dict)
-    # False where the files only number their structures, and the names in `labels` are made up.
-    is_named: bool = True
-    # By label value: the aliases, colour and type that the user's files give.
-    traits: dict[int, Traits] = field(default_factory=dict)
-    prints: dict[str, Fingerprint] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
-    # By case, the labels that may simply not have been drawn there.
-    uncontoured: dict[str, set[int]] = field(default_factory=dict)
-
-    def notes(self) -> list[str]:
-        notes = []
-        for value, name in self.labels.items():
-            if cases := [case for case, absent in self.uncontoured.items() if value in absent]:
-                listed = ", ".join(cases[:5]) + (f" and {len(cases) - 5} more" if len(cases) > 5 else "")
-                notes.append(
-                    f"{name} is not drawn in {listed}. It counts as unknown there, not as background; "
-                    "if it is truly absent, set missing to background."
-                )
-        return notes
-
-    def one_piece(self) -> list[int]:
-        """The labels that are a single piece in nearly every case that has them."""
-        cases = [print_.structures for print_ in self.prints.values()]
-        found = {value: [case[value].is_one_piece for case in cases if value in case] for value in self.labels}
-        return [value for value, pieces in found.items() if pieces and sum(pieces) >= 0.95 * len(pieces)]
-
-    def raise_problems(self) -> None:
-        if self.problems:
-            lines = "".join(f"\n  {case}: {cause}" for case, cause in self.problems)
-            raise DatasetError(f"the data set has {len(self.problems)} problem(s):{lines}")
+# A body outline fills more of the box around the body than this.
+_LEAST_BODY_SHARE = 0.05
 
 
 def read_as(
     case: Case, labels: Mapping[int, str], traits: Mapping[int, Traits] | None = None
 ) -> tuple[Volume, Structures]:
-    """The case with its structures numbered as in `labels`. The result names those that the case declares."""
-    aliases = {value: found.aliases for value, found in (traits or {}).items()}
-    spellings = [*labels.values(), *(alias for listed in aliases.values() for alias in listed)]
-    image, found = case.read({structure_key(name) for name in spellings})
+    """The case with its structures numbered as in `labels`. The result names those that the case declares.
+
+    A survey's `traits` have settled which spellings are meant, so just those are taken, and unite where a case has
+    several. Without traits, names match in any spelling.
+    """
+    values = {name: value for value, name in labels.items()}
+    for value, found_traits in (traits or {}).items():
+        values |= dict.fromkeys(found_traits.aliases, value) if value in labels else {}
+    image, found = case.read({structure_key(name) for name in values})
     if found.names:
-        values = match_names(found.names.values(), labels, aliases)
+        values = values if traits else match_names(found.names.values(), labels)
         mapping = {value: values[name] for value, name in found.names.items() if name in values}
     else:
-        mapping = {value: value for value in labels}
+        merged = {own: value for name, value in values.items() if (own := number_in(name)) and own not in labels}
+        mapping = {value: value for value in labels} | merged
     names = {value: labels[value] for value in sorted(mapping.values())}
     return image, found.renumbered(mapping, names)
 
@@ -71,29 +49,161 @@ def survey(
     dataset: Dataset,
     structures: Sequence[str] | None = None,
     visit: Callable[[Case, Volume, Structures], None] | None = None,
+    measure: bool = True,
 ) -> Survey:
-    """`structures` limits the labels to those names. `visit` sees each readable case while it is in memory."""
-    wanted = {structure_key(name) for name in structures} if structures else None
+    """Read all cases. `visit` sees each readable one while it is in memory, with the values of its own files.
 
-    def inspect(case: Case) -> tuple[Fingerprint, dict[int, str]] | Problem:
+    `structures` is the names of those to train, or the path of a structures.csv, split at commas.
+    Without `measure` there are no fingerprints, and the cases are not compared with each other.
+    """
+    table = structure_table.table_named(structures or ())
+    rows = structure_table.read_rows(table) if table else None
+    wanted = None
+    if structures and not table:
+        aliases = [alias for traits in dataset.traits.values() for alias in traits.aliases]
+        wanted = {structure_key(name) for name in (*structures, *aliases)}
+    result = Survey(dataset, problems=list(dataset.problems))
+    _read_cases(result, wanted, visit, measure)
+    _name_numbers(result)
+    result.entries, unlisted = _catalogue(result), list[str]()
+    # With no readable case the problems say why, and no name can be judged.
+    if rows and result.readings:
+        result.entries, unlisted = structure_table.edited(result.entries, rows)
+    elif structures and result.readings:
+        result.entries = with_only(structures, result.entries, _unfiltered_names(dataset))
+    if dataset.names is not None and not rows:
+        _refuse_undeclared(result)
+    _number_structures(result)
+    spellings = {case: set(reading.names.values()) for case, reading in result.readings.items()}
+    result.remarks = remarks.on_names(result.entries, spellings, unlisted)
+    _judge(result)
+    return result
+
+
+def _read_cases(
+    result: Survey,
+    wanted: Collection[str] | None,
+    visit: Callable[[Case, Volume, Structures], None] | None,
+    measure: bool,
+) -> None:
+    def inspect(case: Case) -> tuple[Reading, Fingerprint | None] | Problem:
         try:
             image, labels = case.read(wanted)
             if visit:
                 visit(case, image, labels)
-            return fingerprint(image, labels), labels.names
+            print_ = fingerprint(image, labels) if measure else None
         except (SlicewiseError, OSError) as error:
             return Problem(case.name, describe(error))
+        names = dict(labels.names) or {
+            value: placeholder(value) for value in (print_.structures if print_ else labels.boxes)
+        }
+        return Reading(names, bool(labels.names), labels.traits, image.space, [*image.notes, *labels.notes]), print_
 
-    result = Survey(dataset, problems=list(dataset.problems))
-    own_names: dict[str, dict[int, str]] = {}
-    for case, outcome in zip(dataset.cases, map_with_progress(inspect, dataset.cases, "Checking"), strict=True):
+    cases = result.dataset.cases
+    for case, outcome in zip(cases, map_with_progress(inspect, cases, "Checking"), strict=True):
         if isinstance(outcome, Problem):
             result.problems.append(outcome)
-        else:
-            result.prints[case.name], own_names[case.name] = outcome
-    _number_structures(result, own_names, structures)
-    result.problems += _odd_cases(result)
-    if result.prints and not any(print_.structures for print_ in result.prints.values()):
+            continue
+        result.readings[case.name], print_ = outcome
+        if print_:
+            result.prints[case.name] = print_
+
+
+def _name_numbers(result: Survey) -> None:
+    """Name the values of the cases that only number their structures."""
+    nameless = {case: reading for case, reading in result.readings.items() if not reading.is_named}
+    names = result.dataset.names
+    if names is None and len(nameless) < len(result.readings):
+        for case, reading in nameless.items():
+            if reading.names:
+                result.problems.append(Problem(case, "its labels have no names, but those of other cases do"))
+                reading.names = {}
+        return
+    if names is None:
+        result.is_named = False
+        values = sorted({value for reading in nameless.values() for value in reading.names})
+        names = {value: "foreground" if values == [1] else placeholder(value) for value in values}
+    result.fixed_values = {name: value for value, name in names.items()}
+    if len({name.casefold() for name in names.values()}) < len(names):
+        result.problems.append(Problem("all cases", "two labels have the same name"))
+    for case, reading in nameless.items():
+        if strays := [str(value) for value in reading.names if value not in names]:
+            result.problems.append(_undeclared(case, strays))
+        reading.names = {value: names[value] for value in reading.names if value in names}
+
+
+def _catalogue(result: Survey) -> list[Entry]:
+    cases = []
+    shares = defaultdict(list)
+    for case, reading in result.readings.items():
+        cases.append({name: reading.traits.get(value, Traits()) for value, name in reading.names.items()})
+        print_ = result.prints.get(case)
+        for value in reading.names.keys() & print_.structures if print_ else ():
+            shares[reading.names[value]].append(result.prints[case].share_of_body(value))
+    declared = {name: result.dataset.traits.get(value, Traits()) for name, value in result.fixed_values.items()}
+    return catalogue(cases, declared, {name for name, found in shares.items() if np.median(found) < _LEAST_BODY_SHARE})
+
+
+def _unfiltered_names(dataset: Dataset) -> Iterator[str]:
+    """Names to offer for a mistyped one. The survey has read only the structures that were asked for."""
+    for case in dataset.cases[:1]:
+        with suppress(SlicewiseError, OSError):
+            yield from case.read(None)[1].names.values()
+
+
+def _refuse_undeclared(result: Survey) -> None:
+    strays = [entry for entry in result.entries if entry.is_trained and entry.name not in result.fixed_values]
+    spellings = {spelling for entry in strays for spelling in entry.spellings}
+    for case, reading in result.readings.items():
+        if names := [name for name in reading.names.values() if name in spellings]:
+            result.problems.append(_undeclared(case, names))
+    result.entries = [entry for entry in result.entries if entry not in strays]
+
+
+def _undeclared(case: str, names: Sequence[str]) -> Problem:
+    return Problem(case, f"its label holds {', '.join(names[:8])}, which the data set does not declare")
+
+
+def _number_structures(result: Survey) -> None:
+    """Give every structure one value across the cases."""
+    trained = numbered(result.entries, result.fixed_values)
+    result.labels = {value: entry.name for value, entry in trained.items()}
+    result.traits = {value: traits_of(entry, value, result.fixed_values) for value, entry in trained.items()}
+    values = {spelling: value for value, entry in trained.items() for spelling in entry.spellings}
+    merged = []
+    for case in result.dataset.cases:
+        reading = result.readings.get(case.name)
+        if reading is None:
+            continue
+        reading.values = {own: values[name] for own, name in reading.names.items() if name in values}
+        absent = trained.keys() - reading.values.values()
+        # A picture shows only some classes as a rule. An empty named structure was looked for and not found.
+        if absent and reading.space != "picture":
+            result.uncontoured[case.name] = absent
+        if case.name in result.prints and len(set(reading.values.values())) < len(reading.values):
+            merged.append(case)
+        elif case.name in result.prints:
+            result.prints[case.name] = result.prints[case.name].renumbered(reading.values)
+
+    def measure_again(case: Case) -> Fingerprint:
+        return fingerprint(*read_as(case, result.labels, result.traits))
+
+    for case, print_ in zip(merged, map_with_progress(measure_again, merged, "Merging"), strict=True):
+        result.prints[case.name] = print_
+
+
+def _judge(result: Survey) -> None:
+    """Add the problems that show only when all cases have been read."""
+    dataset, prints = result.dataset, result.prints
+    result.problems += oddities.odd_cases(prints, dataset.modalities)
+    copies = oddities.copies(dataset.cases, prints)
+    if copies and len({print_.digest for print_ in prints.values()}) == 1:
+        # Nobody copies one scan into every case by mistake: this is a trial of the layout.
+        result.remarks.append("All cases are duplicates of one scan, so validation will tell nothing.")
+    else:
+        result.problems += copies
+    is_drawn = any(print_.structures for print_ in prints.values()) if prints else bool(result.labels)
+    if result.readings and not is_drawn:
         result.problems.append(Problem("all cases", "every label is empty"))
     if len(result.labels) > MAX_STRUCTURES:
         cause = f"{len(result.labels)} label values are above the limit of {MAX_STRUCTURES}; are these masks?"
@@ -101,78 +211,3 @@ def survey(
     if not dataset.cases and not result.problems:
         result.problems.append(Problem("all cases", "there are none"))
     result.problems.sort()
-    return result
-
-
-def _number_structures(result: Survey, own_names: dict[str, dict[int, str]], structures: Sequence[str] | None) -> None:
-    """Give every structure one value across the cases, whether the files name structures or only number them."""
-    declared = result.dataset.names
-    numbered = {value for case, names in own_names.items() if not names for value in result.prints[case].structures}
-    spellings = Counter(name for names in own_names.values() for name in names.values())
-    if declared is not None:
-        labels = dict(declared)
-    elif spellings:
-        commonest = {name_key(name): name for name, _ in reversed(spellings.most_common())}
-        labels = {value: commonest[key] for value, key in enumerate(sorted(commonest), start=1)}
-    else:
-        result.is_named = False
-        labels = {value: "foreground" if numbered == {1} else f"label_{value}" for value in sorted(numbered)}
-    values = {name_key(name): value for value, name in labels.items()}
-    if len(values) < len(labels):
-        result.problems.append(Problem("all cases", "two labels have the same name"))
-    for name in structures or ():
-        if name_key(name) not in values:
-            raise unknown_name("structure", name, labels.values())
-    chosen = {values[name_key(name)] for name in structures} if structures else set(labels)
-    for case, names in own_names.items():
-        print_ = result.prints[case]
-        if names:
-            mapping = {value: values.get(name_key(name)) for value, name in names.items()}
-        else:
-            mapping = {value: value if value in labels else None for value in print_.structures}
-            if spellings and declared is None and mapping:
-                result.problems.append(Problem(case, "its labels have no names, but those of other cases do"))
-        if undeclared := [str(names.get(value, value)) for value, new in mapping.items() if new is None]:
-            cause = f"its label holds {', '.join(undeclared[:8])}, which the data set does not declare"
-            result.problems.append(Problem(case, cause))
-        kept = {
-            new: print_.structures[old] for old, new in mapping.items() if new in chosen and old in print_.structures
-        }
-        renumbered = {old: new for old, new in mapping.items() if new in chosen and new}
-        overlaps = {
-            (renumbered[one], renumbered[other]): share
-            for (one, other), share in print_.overlaps.items()
-            if one in renumbered and other in renumbered
-        }
-        result.prints[case] = replace(print_, structures={new: kept[new] for new in kept if new}, overlaps=overlaps)
-        # A picture shows only some classes as a rule. An empty named structure was looked for and not found.
-        if print_.space != "picture" and (absent := chosen - set(mapping.values())):
-            result.uncontoured[case] = absent
-    result.labels = {value: name for value, name in labels.items() if value in chosen}
-
-
-def _odd_cases(result: Survey) -> list[Problem]:
-    """Cases that differ from the majority in a way that one model cannot bridge."""
-    kinds = {
-        "patient": "a scan with an orientation",
-        "array": "a volume without an orientation",
-        "picture": "a 2D image",
-    }
-    traits: list[Callable[[Fingerprint], str | None]] = [
-        lambda print_: kinds[print_.space],
-        # Grey pictures among colour ones are repeated to three channels.
-        lambda print_: None if print_.space == "picture" else f"an image of {print_.channels} channel(s)",
-        lambda print_: print_.modality,
-    ]
-    problems = []
-    for trait in traits:
-        found = {case: value for case, print_ in result.prints.items() if (value := trait(print_))}
-        for usual, _ in Counter(found.values()).most_common(1):
-            problems += [
-                Problem(case, f"it is {value}, but most are {usual}") for case, value in found.items() if value != usual
-            ]
-    with_air = [print_.looks_like_ct for print_ in result.prints.values()]
-    if sum(with_air) > len(with_air) / 2:
-        cause = "it has no negative value, so it is not in Hounsfield units as the other cases are"
-        problems += [Problem(case, cause) for case, print_ in result.prints.items() if print_.lowest >= 0]
-    return problems
