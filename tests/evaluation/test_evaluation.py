@@ -8,6 +8,7 @@ from scipy import ndimage, stats
 from support import reoriented, rows, save_nifti, slicewise, voxels
 
 from slicewise import load
+from slicewise.commands.compare import advise
 from slicewise.metrics.scores import bootstrap, score_structure
 from slicewise_data.core.files import write_json
 from slicewise_data.datasets import phantom
@@ -111,7 +112,7 @@ def test_ignored_voxels_count_in_no_score(model, tmp_path):
     assert {name: float(row[name]) for name in expected} == pytest.approx(expected, abs=2e-4)
 
 
-def test_compare_trains_all_five_and_names_one(dataset, tmp_path):
+def test_compare_trains_all_five_and_advises_none_that_has_learnt_nothing(dataset, tmp_path):
     options = ["--steps", 2, "--batch_size", 2, "--pretrained", "false"]
     result = slicewise("compare", "--dataset_dir", dataset, "--output_dir", tmp_path, *options).succeeded()
     table = rows(tmp_path / "comparison.csv")
@@ -119,6 +120,16 @@ def test_compare_trains_all_five_and_names_one(dataset, tmp_path):
     assert all(
         float(row[column]) > 0 for row in table for column in ("parameters", "gflops_per_volume", "seconds_per_volume")
     )
-    (advised,) = (row for row in table if row["advised"])
-    assert f"Use {advised['network']}" in result.out and float(advised["dice"]) >= float(table[0]["dice"]) - 0.005
-    assert "data:image/png" in (tmp_path / "report.html").read_text()
+    assert not any(row["advised"] for row in table) and "No network is advised" in result.out
+    page = (tmp_path / "report.html").read_text()
+    assert "data:image/png" in page and "No network is advised" in page
+
+
+@pytest.mark.parametrize(
+    ("dice", "advised", "warns"),
+    [((0.9, 0.897, 0.8), 1, False), ((0.4, 0.1, 0), 0, True), ((0.201, 0.199, 0), 0, True), ((0.1, 0, 0), None, False)],
+)
+def test_the_quickest_of_the_best_is_advised_unless_it_is_useless(dice, advised, warns):
+    table = [{"network": n, "dice": score, "seconds_per_volume": 9 - n} for n, score in enumerate(dice)]
+    network, advice = advise(table)
+    assert (network, "Do not rely" in advice) == (advised, warns)

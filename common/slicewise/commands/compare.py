@@ -15,13 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from slicewise.commands.train import configured_trainer
 from slicewise.inference.model import Model, load
 from slicewise.inference.segmenter import Member
+from slicewise.metrics.pairs import pair_of
 from slicewise.metrics.scores import bootstrap, dice
 from slicewise.networks import build_network
 from slicewise.reports.pages import render
 from slicewise.store.bundle import Bundle
 from slicewise.training.job import TrainingJob
 from slicewise.training.publish import check_destination
-from slicewise_data.core.boxes import joint_boxes
 from slicewise_data.core.errors import InputError, SlicewiseError, describe
 from slicewise_data.core.files import atomic_path, write_csv, write_text
 from slicewise_data.core.structures import Structures
@@ -33,6 +33,8 @@ _log = logging.getLogger(__name__)
 BASELINE = "baseline_unet"
 # Networks this close to the best Dice count as equal, and the quickest of them is advised.
 _AS_GOOD = 0.005
+# Below this a network has learnt nothing of use, and below the next it is not to be relied on.
+_USELESS_DICE, _POOR_DICE = 0.2, 0.5
 # The rest of the time converts the networks and scores them.
 _TRAINING_SHARE = 0.75
 _CLOSING_SECONDS = 10
@@ -91,16 +93,15 @@ def compare(
     # Case by case, so that all networks have been scored on the same ones when time runs out.
     while scored < len(validation) and (not scored or time.monotonic() + slowest + _CLOSING_SECONDS < deadline):
         start, case = time.monotonic(), validation[scored]
-        volume, truth = read_as(case, surveyed.labels)
+        volume, truth = read_as(case, surveyed.labels, surveyed.traits)
         undrawn = surveyed.uncontoured.get(case.name, ()) if chosen.missing == "unknown" else ()
         for entrant in entrants:
             entrant.score(volume, truth, surveyed.labels.keys() - undrawn)
         scored, slowest = scored + 1, max(slowest, time.monotonic() - start)
     rows += (trained := [entrant.row() for entrant in entrants])
-    best = max(row["dice"] for row in trained)
-    advised = min((row for row in trained if row["dice"] >= best - _AS_GOOD), key=lambda row: row["seconds_per_volume"])
-    advised["advised"] = "yes"
-    advice = f"Use {advised['network']}: Dice {advised['dice']:.3f}, and the quickest within {_AS_GOOD} of the best."
+    advised, advice = advise(trained)
+    for row in trained:
+        row["advised"] = "yes" if row["network"] == advised else ""
     rows.sort(key=lambda row: -row.get("dice", -1))
     write_csv(output / "comparison.csv", _COLUMNS, rows)
     with atomic_path(output / "comparison.png") as partial:
@@ -110,9 +111,26 @@ def compare(
     _log.info("\n%-14s %6s %12s %8s %8s", "network", "Dice", "parameters", "GFLOPs", "seconds")
     for row in (row for row in rows if not row["error"]):
         _log.info("%(network)-14s %(dice)6.3f %(parameters)12d %(gflops_per_volume)8.1f %(seconds_per_volume)8.2f", row)
-    _log.info("%s It is in %s; see %s", advice, output / advised["network"], output / "report.html")
+    where = f" It is in {output / advised}." if advised else ""
+    _log.info("%s%s See %s", advice, where, output / "report.html")
     if len(trained) < len(rows):
         raise InputError(f"{len(rows) - len(trained)} network(s) could not be trained; see {output / 'comparison.csv'}")
+
+
+def advise(rows: Sequence[Mapping[str, Any]]) -> tuple[str | None, str]:
+    """The network to use, if any is of use, and a sentence that says why."""
+    best = max(row["dice"] for row in rows)
+    as_good = [row for row in rows if row["dice"] >= max(best - _AS_GOOD, _USELESS_DICE)]
+    if not as_good:
+        return None, (
+            f"No network is advised: the best Dice is only {best:.3f}. "
+            "Allow more minutes, and look over the labels with slicewise check."
+        )
+    row = min(as_good, key=lambda row: row["seconds_per_volume"])
+    advice = f"Use {row['network']}: Dice {row['dice']:.3f}, and the quickest within {_AS_GOOD} of the best."
+    if row["dice"] < _POOR_DICE:
+        advice += " Do not rely on it yet: train it for longer or on more cases."
+    return row["network"], advice
 
 
 def _job(
@@ -137,18 +155,25 @@ class _Entrant:
         self.name, self.model, self.predict = name, model, model.members[0].predict
         self.dice: list[float] = []
         self.volumes, self.tiles, self.seconds = 0, 0, 0.0
+        # A scan that it would turn down must count against it.
+        model.min_confidence = 0
         model.members = [Member(model.plan, self._counting)]
 
     def score(self, volume: Volume, truth: Structures, values: Collection[int]) -> None:
+        """Segment a case, and add its time and its mean Dice over these labels."""
         began = time.perf_counter()
-        mask = self.model.segment(volume).voxels
+        mask = self.model.segment(volume)
         self.volumes, self.seconds = self.volumes + 1, self.seconds + time.perf_counter() - began
-        mask = mask if truth.ignored is None else np.where(truth.ignored, 0, mask)
-        boxes = {value: box for value, box in joint_boxes(truth.voxels, mask).items() if value in values}
-        scores = [dice(truth.voxels[box] == value, mask[box] == value) or 0.0 for value, box in boxes.items()]
+        own_values, scores = {value: value for value in values}, []
+        for value in values:
+            box, drawn, found = pair_of(truth, mask, value, own_values, is_flat=len(mask.layers) == 1)
+            score = dice(drawn, found if truth.ignored is None else found & ~truth.ignored[box])
+            if score is not None:
+                scores.append(score)
         self.dice += [float(np.mean(scores))] if scores else []
 
     def row(self) -> dict[str, Any]:
+        """Its row of comparison.csv."""
         plan = self.model.plan
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
             network = build_network(self.model.bundles[0].network_definition()).eval()

@@ -1,87 +1,182 @@
 """Where the masks to be scored come from: a model, or a folder that any tool wrote."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import copy
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from slicewise.evaluation.sidecars import Measured, ResultTables
 from slicewise.inference.model import Model
 from slicewise.inference.probability_maps import Pairs
 from slicewise_data import formats
 from slicewise_data.core.errors import InputError, UsageError
+from slicewise_data.core.names import match_names
 from slicewise_data.core.regridding import on_grid_of
-from slicewise_data.core.structures import Structures
-from slicewise_data.core.text import name_key
+from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.core.volume import Volume
 from slicewise_data.datasets import Case
 from slicewise_data.datasets.pairing import NameIndex, named
 
-# A mask, and a function from the drawn labels to each value's probabilities beside them, where there are any.
-Prediction = tuple[Structures, Callable[[np.ndarray], Iterator[tuple[int, Pairs]]] | None]
+
+@dataclass
+class Prediction:
+    """A mask on its image's grid, and what else is known of it."""
+
+    mask: Structures
+    # From a label map to each of the mask's values with its probabilities beside that map, where there are any.
+    probabilities: Callable[[np.ndarray], Iterator[tuple[int, Pairs]]] | None = None
+    # By the mask's names.
+    confidences: Mapping[str, float | None] = field(default_factory=dict)
+    # False where each structure came in a file of its own, so that only the names mean anything.
+    has_own_values: bool = True
+    # Whether the names are all that its maker can find. If not, a structure that they lack was missed.
+    names_are_complete: bool = False
+    # Whether its maker gives each voxel to one structure only.
+    is_flat: bool = True
 
 
 class Predictions(Protocol):
-    @property
-    def subject(self) -> str: ...
-
-    def of(self, case: Case, image: Volume, labels: Mapping[int, str]) -> Prediction:
-        """The mask on the image's grid. Its names, or failing those its values, identify its structures."""
-
-
-@dataclass
-class ModelPredictions:
-    model: Model
+    """A source of masks."""
 
     @property
     def subject(self) -> str:
-        return " + ".join(bundle.root.name for bundle in self.model.bundles)
+        """What the report calls it."""
 
-    def of(self, case: Case, image: Volume, labels: Mapping[int, str]) -> Prediction:
+    def of(self, case: Case, image: Volume, labels: Mapping[int, str], traits: Mapping[int, Traits]) -> Prediction:
+        """The case's mask. `labels` and their `traits` are the structures that will be scored."""
+
+
+class ModelPredictions:
+    """A model's mask for every scan, however little it trusts it: the scores are there to tell."""
+
+    def __init__(self, model: Model) -> None:
+        self.subject = " + ".join(bundle.root.name for bundle in model.bundles)
+        self.model = copy.copy(model)
+        self.model.min_confidence = 0
+
+    def of(self, case: Case, image: Volume, labels: Mapping[int, str], traits: Mapping[int, Traits]) -> Prediction:
+        """Segment the image."""
         mask, maps = self.model.segment_with_probabilities(image)
-        return mask, maps.beside
+        return Prediction(mask, maps.beside, mask.confidences, names_are_complete=True, is_flat=len(mask.layers) == 1)
 
 
 class FolderPredictions:
     """A mask is found by its case's name: `CASE.nii.gz`, `CASE/mask.nii.gz`, or `CASE/STRUCTURE.nii.gz`."""
 
     def __init__(self, folder: Path) -> None:
-        self.subject, files = folder.name, named(folder)
+        self._root = folder.resolve()
+        self.subject, files = self._root.name, named(self._root)
         if not files:
             raise UsageError(f"{folder} is neither a trained bundle nor a folder of masks")
         self._by_path = NameIndex(files)
         self._by_name = NameIndex((formats.stem_of(path), path) for _, path in files)
-        self._by_folder = NameIndex((part, path) for name, path in files for part in name.split("/")[:-1])
+        self._by_folder = NameIndex((folder, path) for name, path in files for folder in _folders_in(name))
+        self._results = ResultTables()
 
-    def of(self, case: Case, image: Volume, labels: Mapping[int, str]) -> Prediction:
+    def of(self, case: Case, image: Volume, labels: Mapping[int, str], traits: Mapping[int, Traits]) -> Prediction:
+        """Read the case's structures from their own files if it has any, and else from its label map."""
         in_folder = self._by_folder.find(case.name)
-        keys = {name_key(name) for name in labels.values()}
-        if structures := [path for path in in_folder if name_key(formats.stem_of(path)) in keys]:
-            masks = ((formats.stem_of(path), _read(path, image).voxels) for path in structures)
-            return Structures.from_masks(masks, image.shape, image.affine), None
-        found = (
+        maps = self._label_maps(case, in_folder)
+        row = self._results.row_of(maps[0]) if len(maps) == 1 else None
+        beside = _probability_files(_beside(maps[0], "probabilities", maps[0].parent)) if len(maps) == 1 else {}
+        whole = sorted(_beside(maps[0], "structures", maps[0].parent / "structures").glob("*.nii.gz")) if maps else []
+        known = [*(row.sizes if row else ()), *labels.values()]
+        files = self._structure_files(whole or [path for path in in_folder if path not in maps], known, labels, traits)
+        if files:
+            masks = ((name, _read(path, image).voxels) for name, path in files.items())
+            mask = Structures.from_masks(masks, image.shape, image.affine)
+            by_name = (
+                dict(zip(row.sizes, beside.values(), strict=True)) if row and len(row.sizes) == len(beside) else {}
+            )
+            beside = {value: by_name[name] for value, name in mask.names.items() if name in by_name}
+        elif len(maps) == 1:
+            mask = _read(maps[0], image)
+            mask.names = mask.names or self._names(maps[0], mask, row, list(beside))
+        elif maps:
+            raise InputError(f"{len(maps)} masks in {self.subject} have this case's name")
+        else:
+            raise InputError("there is no mask for it")
+        return Prediction(
+            mask,
+            partial(_probabilities, beside),
+            row.confidences if row else {},
+            has_own_values=not files,
+            names_are_complete=bool(row),
+            is_flat=len(mask.layers) == 1 and not (whole and row),
+        )
+
+    def _label_maps(self, case: Case, in_folder: Sequence[Path]) -> list[Path]:
+        image_name = formats.stem_of(case.files[0]) if case.files[0].stem.startswith(case.name) else ""
+        return (
             self._by_path.find(case.name)
             or self._by_name.find(case.name)
-            or self._by_name.find(formats.stem_of(case.files[0]) if case.files[0].stem.startswith(case.name) else "")
+            or self._by_name.find(image_name)
             or [path for path in in_folder if formats.stem_of(path) in ("mask", "labels", "segmentation")]
         )
-        if len(found) != 1:
-            raise InputError(
-                f"{len(found)} masks in {self.subject} have this case's name" if found else "there is no mask for it"
-            )
-        return _read(found[0], image), partial(self._probabilities, case, labels)
 
-    def _probabilities(self, case: Case, labels: Mapping[int, str], drawn: np.ndarray) -> Iterator[tuple[int, Pairs]]:
-        beside = [*self._by_folder.find(f"{case.name}.probabilities"), *self._by_folder.find(case.name)]
-        for value in sorted(labels):
-            for path in beside:
-                if (
-                    path.name == f"probability_{value}.nii.gz"
-                    and (volume := formats.read_volume(path)).shape == drawn.shape
-                ):
-                    yield value, zip(volume.voxels[0].T, drawn.T, strict=True)
+    def _structure_files(
+        self, paths: Sequence[Path], known: Sequence[str], labels: Mapping[int, str], traits: Mapping[int, Traits]
+    ) -> dict[str, Path]:
+        """The files that are structures to be scored, by name. A file's name may be a safe form of a `known` one."""
+        originals = {formats.structure_files({1: name}, "")[1]: name for name in reversed(known)}
+        names = {path: originals.get(path.name) or formats.stem_of(path) for path in paths}
+        wanted = match_names(names.values(), labels, {value: found.aliases for value, found in traits.items()})
+        files: dict[str, Path] = {}
+        for path, name in names.items():
+            if name in wanted and files.setdefault(name, path) != path:
+                raise InputError(f"several files in {self.subject} are its {name}")
+        return files
+
+    def _names(self, path: Path, mask: Structures, row: Measured | None, values: Sequence[int]) -> dict[int, str]:
+        """From the nearest labels.json, or else the mask's row. `values` are those that have probabilities."""
+        for folder in path.parents:
+            if folder.is_relative_to(self._root) and (folder / "labels.json").is_file():
+                return formats.read_names(folder / "labels.json")
+        if not row:
+            return {}
+        names = row.names_in(mask, path.name)
+        in_order = dict(zip(values, row.sizes, strict=False))
+        if len(values) == len(row.sizes) and names.items() <= in_order.items():
+            return in_order
+        # The structures that were not found have no voxel, so any free value will do.
+        free = itertools.count(max([*names, *values], default=0) + 1)
+        return names | {next(free): name for name in row.sizes if name not in names.values()}
+
+
+def _folders_in(name: str) -> set[str]:
+    """The folders of a relative path, each by its own name and by its path."""
+    parts = name.split("/")[:-1]
+    return {*parts, *itertools.accumulate(parts, "{}/{}".format)}
+
+
+def _beside(mask: Path, kind: str, for_series: Path) -> Path:
+    """The folder in which `slicewise segment` keeps more of a mask: `x.structures` for an image file `x`."""
+    stem = formats.stem_of(mask)
+    own = mask.with_name(f"{stem}.{kind}")
+    return for_series if stem in ("mask", "labels", "segmentation") and not own.is_dir() else own
+
+
+def _probability_files(folder: Path) -> dict[int, Path]:
+    files = {}
+    for path in folder.glob("probability_*.nii.gz"):
+        if match := re.fullmatch(r"probability_(\d+)", formats.stem_of(path)):
+            files[int(match[1])] = path
+    return dict(sorted(files.items()))
+
+
+def _probabilities(files: Mapping[int, Path], drawn: np.ndarray) -> Iterator[tuple[int, Pairs]]:
+    def pairs(path: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        volume = formats.read_volume(path)
+        if volume.shape == drawn.shape:
+            yield from zip(volume.voxels[0].T, drawn.T, strict=True)
+
+    return ((value, pairs(path)) for value, path in files.items())
 
 
 def _read(path: Path, image: Volume) -> Structures:

@@ -109,7 +109,7 @@ def _surface(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:
     return mask ^ inner
 
 
-def _area_under_roc(parts: Iterable[tuple[np.ndarray, np.ndarray]], total: int, drawn: int) -> float:
+def _area_under_roc(parts: Iterable[tuple[np.ndarray, np.ndarray]], total: int, drawn: int) -> float | None:
     """Counted in fine bins: sorting a whole volume would take gigabytes."""
     everywhere, positives = np.zeros((2, _AUC_BINS))
     for probability, truth in _joined(parts):
@@ -119,6 +119,8 @@ def _area_under_roc(parts: Iterable[tuple[np.ndarray, np.ndarray]], total: int, 
         for counts, chosen in ((everywhere, bins), (positives, bins[truth])):
             if chosen.size:
                 counts += cv2.calcHist([chosen.reshape(1, -1)], [0], None, [_AUC_BINS], [0, _AUC_BINS]).ravel()
+    if not everywhere.any():
+        return None
     everywhere[0] += total - everywhere.sum()
     positives[0] += drawn - positives.sum()
     negatives = everywhere - positives

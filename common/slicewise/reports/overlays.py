@@ -41,7 +41,7 @@ def three_planes(
     volume: Volume, labels: Structures, window: Window = None, reference: Structures | None = None
 ) -> bytes:
     """A JPEG of the axial, coronal and sagittal slices richest in structures. `reference` is outlined in white."""
-    return painted(panels_of(volume, labels, window, reference), labels.colour_of, _body_outlines(labels))
+    return painted(panels_of(volume, labels, window, reference), labels.colour_of, body_outlines(labels))
 
 
 def painted(panels: Sequence[Panel], colours: Callable[[int], Colour], untinted: Collection[int]) -> bytes:
@@ -66,7 +66,7 @@ def panels_of(
     is_picture, is_ct = volume.space == "picture", volume.modality == "CT" or volume.looks_like_ct()
     in_layers, in_truth = _box_around(layers), _box_around(truth)
     guide, found = (truth, in_truth) if in_truth else (layers, in_layers)
-    bodies = _body_outlines(reference if reference and in_truth else labels)
+    bodies = body_outlines(reference if reference and in_truth else labels)
     shape = image.shape[1:]
     body = whole(shape)
     if is_ct and (tissue := box_above(image[0, ::2, ::4, ::4], BODY_THRESHOLD_HU)):
@@ -134,7 +134,8 @@ def outlined(
     return picture
 
 
-def _body_outlines(labels: Structures) -> set[int]:
+def body_outlines(labels: Structures) -> set[int]:
+    """The values that are not tinted, as that would tint the whole patient."""
     types = {value: type_of(name, labels.traits.get(value, Traits()).type) for value, name in labels.names.items()}
     return {value for value, kind in types.items() if kind == "EXTERNAL"}
 

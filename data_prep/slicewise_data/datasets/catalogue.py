@@ -33,9 +33,9 @@ def placeholder(value: int) -> str:
     return f"label_{value}"
 
 
-def is_placeholder(name: str, value: int) -> bool:
-    """Whether the name was made up for this value, and so says nothing of what the structure is."""
-    return name == placeholder(value) or (name, value) == ("foreground", 1)
+def is_placeholder(name: str) -> bool:
+    """Whether the name was made up for a value, and so says nothing of what the structure is."""
+    return name == "foreground" or number_in(name) is not None
 
 
 def catalogue(

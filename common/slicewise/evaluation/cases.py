@@ -1,0 +1,131 @@
+"""The scores of one case."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from slicewise.evaluation.matching import Scored, value_lying_on
+from slicewise.evaluation.predictions import Prediction, Predictions
+from slicewise.inference.probability_maps import Pairs
+from slicewise.metrics.pairs import pair_of
+from slicewise.metrics.scores import score_structure
+from slicewise.reports.overlays import body_outlines, painted, panels_of
+from slicewise_data.core.errors import SlicewiseError, describe
+from slicewise_data.core.structures import Structures
+from slicewise_data.datasets import Case
+from slicewise_data.datasets.survey import read_as
+
+_BY_VALUE = "The masks or the labels have no names, so structures were matched by their values."
+_FLAT = (
+    "The labels overlap and the masks do not. A voxel that a mask rightly gives to the smaller structure "
+    "counts as found for the larger one too."
+)
+
+
+@dataclass
+class CaseScores:
+    """A case's rows of scores.csv, and what the report says of it."""
+
+    name: str
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    # Why it has no mask.
+    error: str = ""
+    picture: bytes | None = None
+    notes: list[str] = field(default_factory=list)
+    # The labels that the mask's maker cannot find, and the mask's structures that are no label.
+    unknown: list[str] = field(default_factory=list)
+    extra: list[str] = field(default_factory=list)
+    # The label values that have voxels, and those that lie under another of the mask's values, with that value.
+    drawn: list[int] = field(default_factory=list)
+    suspects: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def dice(self) -> float | None:
+        """The mean over the structures."""
+        scored = [row["dice"] for row in self.rows if row["dice"] is not None]
+        return float(np.mean(scored)) if scored else None
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Sorts the worst case first."""
+        return not self.error, 1.0 if self.dice is None else self.dice
+
+
+def score_case(case: Case, predictions: Predictions, scored: Scored, tolerance: float) -> CaseScores:
+    """Score each structure that is drawn in the case. Without a usable mask, all of them count as missed."""
+    image, truth = read_as(case, scored.labels, scored.traits)
+    scores = CaseScores(case.name)
+    try:
+        prediction = predictions.of(case, image, scored.labels, scored.traits)
+    except (SlicewiseError, OSError) as error:
+        prediction = Prediction(Structures(np.zeros(image.shape, np.uint8), image.affine), has_own_values=False)
+        scores.error = describe(error)
+    mask, own_values = prediction.mask, scored.values_in(prediction)
+    # A file that names its structures may name none of these. A label map has them all, if only as absent.
+    is_silent = not scored.surveyed.fixed_values and not scored.surveyed.readings[case.name].names
+    rows = {}
+    for value, probabilities in _with_probabilities(truth, prediction, own_values) if not is_silent else ():
+        box, drawn, found = pair_of(truth, mask, value, own_values, prediction.is_flat)
+        figures = score_structure(
+            drawn, found, image.spacing, tolerance, truth.ignored, probabilities, (box, image.shape)
+        )
+        confidence = prediction.confidences.get(mask.names.get(own_values.get(value, 0), ""))
+        figures["confidence"] = None if confidence is None else round(confidence, 3)
+        rows[value] = {"case": case.name, "structure": scored.labels[value], **figures}
+    scores.rows = [rows[value] for value in sorted(rows)]
+    if not scores.error:
+        _describe_matching(scores, rows, truth, prediction, own_values, scored)
+    shown = {own: value for value, own in own_values.items() if value in rows}
+    panels = [panel.renumbered(shown) for panel in panels_of(image, mask, reference=truth)]
+    scores.picture = painted(panels, scored.colour_of, body_outlines(truth))
+    return scores
+
+
+def _describe_matching(
+    scores: CaseScores,
+    rows: Mapping[int, Mapping[str, Any]],
+    truth: Structures,
+    prediction: Prediction,
+    own_values: Mapping[int, int],
+    scored: Scored,
+) -> None:
+    mask = prediction.mask
+    scores.drawn = list(truth.boxes)
+    scores.extra = [mask.names.get(own, f"value {own}") for own in mask.boxes if own not in own_values.values()]
+    if prediction.is_flat and len(truth.layers) > 1:
+        scores.notes.append(_FLAT)
+    if not scored.goes_by_value(prediction):
+        if prediction.names_are_complete or (prediction.has_own_values and not own_values):
+            scores.unknown = [name for value, name in scored.labels.items() if value not in own_values]
+        return
+    scores.notes.append(_BY_VALUE)
+    for value, row in rows.items():
+        other = value_lying_on(truth, value, mask, row["dice"] or 0)
+        if other and other != own_values.get(value):
+            scores.suspects.append((value, other))
+
+
+def _with_probabilities(
+    truth: Structures, prediction: Prediction, own_values: Mapping[int, int]
+) -> Iterator[tuple[int, Pairs | None]]:
+    """Each label that the case declares, with the mask's probabilities for it beside its truth, if there are any."""
+    pending = set(truth.names)
+    labels_of = {own: value for value, own in own_values.items()}
+    for layer in truth.layers:
+        marked = layer if truth.ignored is None else np.where(truth.ignored, np.int32(-1), layer)
+        for own, pairs in prediction.probabilities(marked) if prediction.probabilities else ():
+            value = labels_of.get(own, 0)
+            if value in pending and truth.layer_of(value) is layer:
+                pending.remove(value)
+                yield value, _counted(pairs, value)
+    for value in pending:
+        yield value, None
+
+
+def _counted(pairs: Pairs, value: int) -> Pairs:
+    """Probabilities and truth without the ignored voxels, which are marked below zero."""
+    for probability, marked in pairs:
+        kept = marked >= 0 if marked.min() < 0 else ...
+        yield probability[kept], marked[kept] == value
