@@ -17,28 +17,32 @@ from slicewise_data.core.files import atomic_path
 _log = logging.getLogger(__name__)
 # Of the mean difference in probability. The largest is no guide: CDCA's bins let single values round either way.
 _TOLERANCE = 1e-3
-_OPSET = 17
 
 
 def export(bundle: Bundle, output: Path) -> None:
+    """Write a folder that segments as `bundle` does, with no need of torch."""
     target = Bundle(output)
     if output.exists() and any(output.iterdir()) and (target.weights_file.exists() or not target.onnx_file.exists()):
         raise UsageError(f"{output} is neither empty nor an earlier export; choose another output_dir")
     plan, network = bundle.plan(), load_network(bundle)
     module, (height, width) = Probabilities(network, plan).eval(), plan.patch_size
-    axes = {0: "batch", 2: "height", 3: "width"} if network.exports_any_size else {0: "batch"}
+    axes = (0, 2, 3) if network.exports_any_size else (0,)
     shapes = [(1, height, width), (3, height + 24, width + 37) if network.exports_any_size else (3, height, width)]
     with atomic_path(target.onnx_file) as partial:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            example = torch.zeros(2, plan.in_channels, height, width)
+            program = torch.export.export(
+                module, (example,), dynamic_shapes=(dict.fromkeys(axes, torch.export.Dim.DYNAMIC),)
+            )
+            # Every runtime optimises the graph as it loads it.
             torch.onnx.export(
-                module,
-                (torch.zeros(2, plan.in_channels, height, width),),
-                partial,
+                program,
+                f=partial,
+                external_data=False,
+                optimize=False,
+                verbose=False,
                 input_names=["slices"],
                 output_names=["probabilities"],
-                dynamic_axes={"slices": axes, "probabilities": axes},
-                opset_version=_OPSET,
-                dynamo=False,
             )
         compiled = ov.Core().compile_model(partial, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
         random, differences = np.random.default_rng(0), []

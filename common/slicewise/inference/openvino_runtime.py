@@ -23,11 +23,12 @@ _CACHED_NETWORKS = 8
 
 
 class OpenVinoPredictor:
+    """Maps tiles to probabilities, with a request running on each core."""
+
     def __init__(self, graph: ov.Model, plan: Plan, precision: str = "auto") -> None:
-        height, width = plan.patch_size
-        self._batch = int(np.clip(2 ** int(np.log2(max(_PIXELS_PER_REQUEST / (height * width), 1))), 1, 4))
-        self._classes = plan.out_channels
-        graph.reshape([self._batch, plan.in_channels, height, width])
+        shape = _request_shape(plan)
+        self._batch, self._classes = shape[0], plan.out_channels
+        graph.reshape(shape)
         core = ov.Core()
         has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         self.precision = "bf16" if precision == "bfloat16" or (precision == "auto" and has_bfloat16) else "f32"
@@ -55,6 +56,7 @@ class OpenVinoPredictor:
 
 
 def cache_folder() -> Path:
+    """Where converted networks are kept."""
     return Path(os.environ.get("SLICEWISE_CACHE") or user_cache_path("slicewise")) / "networks"
 
 
@@ -82,10 +84,15 @@ def _convert(bundle: Bundle, plan: Plan) -> ov.Model:
 
     from slicewise.inference.torch_runtime import Probabilities, load_network
 
-    example = torch.zeros(2, plan.in_channels, *plan.patch_size)
+    module = Probabilities(load_network(bundle), plan).eval()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        traced = torch.jit.trace(Probabilities(load_network(bundle), plan).eval(), example, check_trace=False)
-        return ov.convert_model(traced, example_input=example, input=[-1, *example.shape[1:]])
+        return ov.convert_model(torch.export.export(module, (torch.zeros(_request_shape(plan)),)))
+
+
+def _request_shape(plan: Plan) -> list[int]:
+    height, width = plan.patch_size
+    batch = next((count for count in (4, 2) if count * height * width <= _PIXELS_PER_REQUEST), 1)
+    return [batch, plan.in_channels, height, width]
 
 
 def _store(graph: ov.Model, target: Path) -> None:

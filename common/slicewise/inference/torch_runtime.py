@@ -1,11 +1,15 @@
 """Running a network in torch: on a GPU, during training, and as the float32 reference."""
 
-from contextlib import AbstractContextManager
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from slicewise.networks import build_network
 from slicewise.networks.base import SliceNetwork
@@ -13,21 +17,60 @@ from slicewise.plan.plan import Plan
 from slicewise.store.bundle import Bundle
 from slicewise_data.core.errors import InputError, UsageError, describe
 
+_log = logging.getLogger(__name__)
 _PIXELS_PER_BATCH = {"cpu": 2**17, "cuda": 2**22}
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
+    """The named device. `auto` is the first NVIDIA card that this torch can compute on, and else the CPU."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        for index in range(torch.cuda.device_count()):
+            card = torch.device("cuda", index)
+            if (fault := _fault_of(card)) is None:
+                return card
+            _log.info("%s is not used: %s", card, fault)
+        return torch.device("cpu")
     try:
         device = torch.device(name)
     except RuntimeError, TypeError:
         device = None
+    if device is not None and device.type == "mps":
+        raise UsageError("Apple's GPU (mps) is not used; on a Mac, slicewise computes on the CPU")
     if device is None or device.type not in _PIXELS_PER_BATCH:
         raise UsageError(f"unknown device '{name}': choose from auto, cpu, cuda, cuda:N")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"the device '{name}' is not available here")
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise UsageError(f"the device '{name}' is not available here")
+        if fault := _fault_of(device):
+            raise UsageError(f"the device '{name}' cannot be used, so choose cpu: {fault}")
     return device
+
+
+def _fault_of(card: torch.device) -> str | None:
+    """torch lists cards that it has no kernels for, and fails only when one is run."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            pixels = torch.ones(1, 1, 4, 4, device=card)
+            functional.conv2d(pixels, pixels).sum().item()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+@contextmanager
+def exact_float32(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Within it, float32 on a GPU is really that. By default, convolutions there keep only 10 bits (TF32)."""
+    backends = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = {
+        backend: backend.fp32_precision for backend in backends if (device.type, dtype) == ("cuda", torch.float32)
+    }
+    for backend in before:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in before.items():
+            backend.fp32_precision = precision
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -38,6 +81,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
+    """Runs what it encloses in `dtype`, where that is safe."""
     return torch.autocast(device.type, dtype if dtype != torch.float32 else None, enabled=dtype != torch.float32)
 
 
@@ -67,7 +111,7 @@ class TorchPredictor:
         while True:
             size = max(1, self.pixels_per_batch // tiles[0, 0].size)
             try:
-                with torch.inference_mode(), autocast(self.device, self.dtype):
+                with torch.inference_mode(), autocast(self.device, self.dtype), exact_float32(self.device, self.dtype):
                     batches = torch.from_numpy(tiles).split(size)
                     outputs = [
                         self.network(batch.to(self.device, memory_format=torch.channels_last)) for batch in batches
@@ -75,11 +119,12 @@ class TorchPredictor:
                     return torch.cat(outputs).contiguous().cpu().numpy()
             except torch.OutOfMemoryError:
                 if size == 1:
-                    raise
+                    raise UsageError("the GPU has no memory left for one tile; free some, or use the cpu") from None
                 self.pixels_per_batch //= 2
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
+    """A state dict. Nothing in the file is run."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Unpickling a damaged file can raise almost anything.

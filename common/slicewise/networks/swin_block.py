@@ -37,7 +37,8 @@ class WindowAttention(nn.Module):
             bias = bias + _seam_mask((down, across), (rows, columns), shifts).to(bias)
         head_size = channels // self.heads
         qkv = qkv.view(-1, down, rows, across, columns, 3, self.heads * head_size).permute(5, 0, 1, 3, 2, 4, 6)
-        query, key, value = qkv.reshape(3, -1, down * across, rows * columns, self.heads, head_size).transpose(3, 4)
+        qkv = qkv.reshape(3, -1, down * across, rows * columns, self.heads, head_size)
+        query, key, value = qkv.transpose(3, 4).unbind()
         weights = ((query * head_size**-0.5) @ key.transpose(-2, -1) + bias).softmax(dim=-1)
         attended = (weights @ value).transpose(2, 3).reshape(-1, down, across, rows, columns, channels)
         attended = attended.transpose(2, 3).reshape(-1, down * rows, across * columns, channels)

@@ -15,9 +15,6 @@ type Taps = list[tuple[int, float]]
 # One slice of one layer: the classes that it holds, each with its scores. 0 is the background.
 type Scores = dict[int, np.ndarray]
 
-# Slices are too small to share out: OpenCV's threads would only spin on cores that the network needs.
-cv2.setNumThreads(1)
-
 
 def resize(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Linear interpolation of a float32 plane, with averaging along an axis that shrinks a lot."""
