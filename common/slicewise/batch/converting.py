@@ -1,7 +1,7 @@
 """The task behind `slicewise convert`: DICOM, or any other volume, as NIfTI with its labels, and as slices."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,9 @@ from slicewise_data.core.orientation import AxisOrder
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import Volume
 from slicewise_data.datasets.inputs import Input
-from slicewise_data.formats import format_of, write_labels
+from slicewise_data.dicom.linking import StrayAnnotationError
+from slicewise_data.dicom.series import Series
+from slicewise_data.formats import TRAITS_FILE, format_of, structure_files, write_labels, write_structures, write_traits
 from slicewise_data.formats.nifti import write_array
 
 SLICE_FORMATS = ("png", "npy")
@@ -27,6 +29,8 @@ _CT_WINDOW = (-200.0, 200.0)
 
 @dataclass
 class Converting(Task):
+    """`structures` limits the labels to those names. `window` and `size` apply to the `slices`."""
+
     structures: tuple[str, ...] = ()
     slices: str | None = None
     window: tuple[float, float] | None = None
@@ -36,37 +40,39 @@ class Converting(Task):
 
     @property
     def identity(self) -> str:
+        """The options and the version."""
         return digest(self.structures, self.slices, self.window, self.size, __version__)
 
     def signature(self, item: Input) -> str:
+        """Also changes when an RTSTRUCT or SEG of the series does."""
         annotations = item.series.annotations if item.series else []
         return digest(super().signature(item), stamp(annotation.source.path for annotation in annotations))
 
+    def load(self, item: Input) -> Work:
+        """Labels that fit no series are a failure, if a scan is left without any."""
+        if isinstance(item.error, StrayAnnotationError) and item.error.leaves_a_volume_unlabelled:
+            item = replace(item, error=InputError(str(item.error)))
+        return super().load(item)
+
     def screen(self, item: Input) -> None:
+        """Skip pictures."""
         if not item.series and format_of(item.files[0]) == "pictures":
             raise NotApplicableError("a 2D image needs no conversion")
 
     def file_names(self, item: Input) -> list[str]:
+        """The image first. Files whose names depend on the content are claimed as they are written."""
         if item.series:
-            return [f"{item.key}/{name}" for name in ("image.nii.gz", "labels.nii.gz", "labels.json")]
+            return [f"{item.key}/{name}" for name in ("image.nii.gz", "labels.nii.gz", "labels.json", TRAITS_FILE)]
         return [f"{item.key}.nii.gz"]
 
     def write_results(self, work: Work, volume: Volume) -> Row:
+        """Write the image, its labels and its slices, and return the sizes of the image and of each structure."""
         item, labels = work.input, None
-        image_name, *label_names = self.file_names(item)
-        with atomic_path(self.output / image_name) as partial:
+        with atomic_path(self.output / self.file_names(item)[0]) as partial:
             voxels = volume.voxels[0] if len(volume.voxels) == 1 else np.moveaxis(volume.voxels, 0, -1)
             write_array(voxels, volume.affine, partial, volume.header)
         if item.series and item.series.annotations:
-            from slicewise_data.dicom.annotations import read_labels
-
-            try:
-                labels = read_labels(item.series, {structure_key(name) for name in self.structures} or None)
-            except InputError as error:
-                work.failure = f"the image was written, but not its labels: {error}"
-            else:
-                write_labels(labels, self.output / label_names[0])
-                write_json(self.output / label_names[1], labels.names)
+            labels = self._convert_labels(work, item.series)
         if self.slices:
             self._write_slices(work, volume, labels)
         sizes = {
@@ -74,9 +80,33 @@ class Converting(Task):
             "shape": " x ".join(map(str, volume.shape)),
             "spacing_mm": " x ".join(f"{step:.4g}" for step in volume.spacing),
         }
-        return sizes | {
-            item.scrub(column): figure for column, figure in (measure(volume, labels) if labels else {}).items()
-        }
+        return sizes | (measure(volume, labels) if labels else {})
+
+    def _convert_labels(self, work: Work, series: Series) -> Structures | None:
+        from slicewise_data.dicom.annotations import read_labels
+
+        try:
+            labels = read_labels(series, {structure_key(name) for name in self.structures} or None)
+        except InputError as error:
+            work.failure = f"the image was written, but not its labels: {error}"
+            return None
+        work.notes += labels.notes
+        found = set(map(structure_key, labels.names.values()))
+        absent = [name for name in self.structures if structure_key(name) not in found]
+        if absent:
+            work.notes.append(f"not drawn: {', '.join(absent)}")
+        if not labels.names:
+            work.notes.append("no labels were written")
+            return None
+        _, map_name, names_name, traits_name = self.file_names(work.input)
+        write_labels(labels, self.output / map_name)
+        write_json(self.output / names_name, labels.names)
+        write_traits(labels, self.output / traits_name)
+        if len(labels.layers) > 1:
+            folder = f"{work.input.key}/structures"
+            work.entry.claim_more(structure_files(labels.names, folder).values())
+            write_structures(labels, self.output / folder)
+        return labels
 
     def _write_slices(self, work: Work, volume: Volume, labels: Structures | None) -> None:
         """Axial slices in the radiological view, windowed to 0..1 (npy) or 0..255 (PNG)."""

@@ -16,6 +16,7 @@ from slicewise_data.dicom.series import Series
 
 
 def contoured_dicom(root: Path) -> Dataset | None:
+    """A case for each volume that has labels; None if there is no RTSTRUCT or SEG under `root`."""
     archive = Archive()
     for path in walk(root) if root.is_dir() else [root]:
         archive.add(path)
@@ -34,27 +35,27 @@ def contoured_dicom(root: Path) -> Dataset | None:
         files = tuple(sorted({source.path for source in sources}))
         dataset.cases.append(Case(series.name, files, partial(_read, series), _patient(series)))
     dataset.problems += [
-        Problem(name, "several patients or studies share this UID") for name, n in uses.items() if n > 1
+        Problem(name, "several patients or studies share this UID") for name, count in uses.items() if count > 1
     ]
     # A patient's other series are no problem, but a patient with no labels at all is likely a mistake.
-    dataset.problems += [
-        Problem(series.name, f"no RTSTRUCT or SEG refers to this series, in {series.frames[0].source.path.parent}")
-        for series in found
-        if _patient(series) not in patients
-    ]
-    used = {annotation for series in labelled for annotation in series.annotations}
-    dataset.problems += [
-        Problem(str(annotation.source), "the series that it refers to is missing or unreadable")
-        for annotation in archive.annotations
-        if annotation not in used
-    ]
+    for series in found:
+        if _patient(series) not in patients:
+            folder = series.info.scrub(str(series.frames[0].source.path.parent))
+            dataset.problems.append(Problem(series.name, f"no RTSTRUCT or SEG refers to this series, in {folder}"))
+    unlabelled = sum(not series.annotations and _patient(series) in patients for series in found)
+    if unlabelled:
+        dataset.notes.append(f"Left out {unlabelled} other series of these patients, with no RTSTRUCT or SEG.")
+    for annotation, error in archive.stray.items():
+        scrub = annotation.info.scrub
+        dataset.problems.append(Problem(scrub(str(annotation.source)), scrub(str(error))))
     needed = {uid for annotation in archive.annotations for uid in annotation.series_uids}
-    dataset.problems += [
-        Problem(item.info.uid if item.info else str(item.source), str(item.error))
-        for item in rejected
-        if not isinstance(item.error, NotApplicableError)
-        and (item.info is None or item.info.uid in needed or item.info.modality in ("RTSTRUCT", "SEG"))
-    ]
+    for item in rejected:
+        if isinstance(item.error, NotApplicableError):
+            continue
+        if item.info is None:
+            dataset.problems.append(Problem(str(item.source), str(item.error)))
+        elif item.info.uid in needed or item.info.modality in ("RTSTRUCT", "SEG"):
+            dataset.problems.append(Problem(item.info.uid, item.info.scrub(str(item.error))))
     return dataset
 
 

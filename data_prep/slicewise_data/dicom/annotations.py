@@ -1,151 +1,151 @@
-"""RTSTRUCT and SEG as label maps on the series that they were drawn on."""
+"""RTSTRUCT and SEG as structures on the series that they were drawn on: which files count, and under what names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from pydicom import Dataset
-from pydicom.pixels import pixel_array
 
 from slicewise_data.core.errors import InputError, describe
 from slicewise_data.core.names import structure_key
-from slicewise_data.core.structures import Structures
-from slicewise_data.dicom.attributes import frame_value
-from slicewise_data.dicom.headers import Frame, frames_of
-from slicewise_data.dicom.placement import pixel_to_patient
-from slicewise_data.dicom.polygons import filled
+from slicewise_data.core.structures import Structures, Traits
+from slicewise_data.dicom.drawings import OUTSIDE, Drawing
+from slicewise_data.dicom.references import Annotation
+from slicewise_data.dicom.rtstruct_reader import read_rtstruct
+from slicewise_data.dicom.seg_reader import read_seg
 from slicewise_data.dicom.series import Series
-from slicewise_data.dicom.sources import Source
-from slicewise_data.dicom.stacks import heights, normal_of
 
-# A structure's name, and a function that draws it on the source slices.
-Structure = tuple[str, Callable[[], np.ndarray]]
+
+@dataclass
+class _File:
+    annotation: Annotation
+    series: Series
+
+    @property
+    def name(self) -> str:
+        return self.series.info.scrub(self.annotation.info.scrub(self.annotation.source.name))
+
+    @cached_property
+    def drawings(self) -> list[Drawing]:
+        """Its ROIs or segments, with the patient struck from their names."""
+        source = self.annotation.source
+        with self.naming_errors():
+            if self.annotation.modality == "RTSTRUCT":
+                drawings = read_rtstruct(source.read(), self.series, self.annotation.is_ours)
+            else:
+                drawings = read_seg(source.read(), source, self.series)
+        patients = (self.series.info.patient, self.annotation.info.patient)
+        given = {drawing.name for drawing in drawings}
+        renamed: dict[str, str] = {}
+        for drawing in drawings:
+            name = drawing.name
+            for patient in patients:
+                name = patient.strike_from_structure(name)
+            if name and name != drawing.name:
+                drawing.remarks.append("renamed, to leave out the patient's name, ID or birth date")
+                # Two spellings stay two structures.
+                is_taken = name in given or name in renamed.values()
+                name = renamed.setdefault(drawing.name, f"{name} ({drawing.number})" if is_taken else name)
+            drawing.name = name or f"ROI {drawing.number}"
+        return drawings
+
+    @property
+    def keys(self) -> set[str]:
+        return {structure_key(drawing.name) for drawing in self.drawings if drawing.draw}
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Besides our own errors, any attribute may be missing or malformed.
+            raise InputError(f"{self.name}: {self.series.info.scrub(describe(error)[:200])}") from error
+
+    def masks(self, wanted: Collection[str] | None) -> Iterator[tuple[Drawing, np.ndarray]]:
+        """The wanted structures that have any voxel, on the source slices."""
+        drawable = [drawing for drawing in self.drawings if drawing.draw]
+        for drawing in drawable:
+            if drawing.draw and _is_wanted(drawing, wanted):
+                with self.naming_errors():
+                    mask = drawing.draw(drawing.remarks)
+                if mask.any():
+                    yield drawing, mask
+        if drawable and all(OUTSIDE in drawing.remarks for drawing in drawable):
+            raise InputError(f"{self.name} does not overlap its image; check that it was drawn on this series")
 
 
 def read_labels(series: Series, wanted: Collection[str] | None = None) -> Structures:
-    """The structures of the annotations, or those whose `structure_key` is wanted. Empty ones count as undrawn."""
-    placement, drawn_in = series.placement, dict[str, Source]()
+    """The series' structures, or those whose `structure_key` is wanted. Empty ones count as undrawn."""
+    placement, traits = series.placement, dict[str, Traits]()
+    chosen, notes = _chosen([_File(annotation, series) for annotation in series.annotations], wanted)
 
     def masks() -> Iterator[tuple[str, np.ndarray]]:
-        for annotation in series.annotations:
-            source = annotation.source
-            read = _contoured if annotation.modality == "RTSTRUCT" else _segmented
-            try:
-                for name, draw in read(source.read(), source, series):
-                    if (wanted is None or structure_key(name) in wanted) and (mask := draw()).any():
-                        if (other := drawn_in.setdefault(structure_key(name), source)) != source:
-                            raise InputError(f"{name} is also drawn in {other.name}; keep one of the two")
-                        yield name, placement.to_grid(mask, 0, interpolate=False)
-            except Exception as error:  # Besides our own errors, any attribute may be missing or malformed.
-                raise InputError(f"{source.name}: {describe(error)[:200]}") from error
+        for file in chosen:
+            for drawing, mask in file.masks(wanted):
+                if drawing.traits != Traits():
+                    traits.setdefault(drawing.name, drawing.traits)
+                yield drawing.name, placement.to_grid(mask, 0, interpolate=False)
 
-    return Structures.from_masks(masks(), placement.shape[::-1], placement.affine)
-
-
-def _contoured(dataset: Dataset, source: Source, series: Series) -> Iterator[Structure]:
-    names = {
-        roi.ROINumber: str(roi.get("ROIName") or f"ROI {roi.ROINumber}") for roi in dataset.StructureSetROISequence
-    }
-    for roi in dataset.ROIContourSequence:
-        name = names[roi.ReferencedROINumber]
-        yield name, partial(_fill_contours, roi.get("ContourSequence", []), name, series)
+    labels = Structures.from_masks(masks(), placement.shape[::-1], placement.affine, traits)
+    names_by_remark = defaultdict(list)
+    for file in chosen:
+        if file.annotation.link:
+            notes.append(f"{file.name} {file.annotation.link}")
+        for drawing in file.drawings:
+            for remark in dict.fromkeys(drawing.remarks) if _is_wanted(drawing, wanted) else ():
+                names_by_remark[remark].append(drawing.name)
+    labels.notes = notes + [f"{remark}: {', '.join(names)}" for remark, names in names_by_remark.items()]
+    return labels
 
 
-def _fill_contours(contours: list[Dataset], name: str, series: Series) -> np.ndarray:
-    frames, levels, normal = series.frames, heights(series.frames), normal_of(series.frames[0])
-    reach = np.gradient(levels) / 2 + 0.01
-    # By slice, then by the height of the contours: where several planes are near one slice, the nearest counts.
-    planes: dict[int, dict[float, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
-    closed = [contour for contour in contours if contour.ContourGeometricType.startswith("CLOSED")]
-    outside = 0
-    for contour in closed:
-        points = _points(contour)
-        height = points @ normal
-        number = int(np.abs(levels - height.mean()).argmin())
-        if np.ptp(height) > reach[number]:
-            raise InputError(f"the contours of {name} do not lie in the planes of the slices")
-        pixels = np.linalg.solve(pixel_to_patient(frames[number]), np.column_stack([points, np.ones(len(points))]).T)[
-            :2
-        ].T
-        beside = (pixels.max(axis=0) < -1).any() or (pixels.min(axis=0) > frames[0].matrix[::-1]).any()
-        if beside or not levels[0] - reach[0] <= height.mean() <= levels[-1] + reach[-1]:
-            outside += 1
+def _is_wanted(drawing: Drawing, wanted: Collection[str] | None) -> bool:
+    return wanted is None or structure_key(drawing.name) in wanted
+
+
+def _chosen(files: list[_File], wanted: Collection[str] | None) -> tuple[list[_File], list[str]]:
+    """The approved file, else the newest, and any others that add to it rather than being versions of it."""
+    chosen, notes = list[_File](), []
+    for file in sorted(files, key=lambda file: (file.annotation.rank, file.name), reverse=True):
+        reason = _why_left_out(file, chosen, wanted)
+        if reason:
+            notes.append(f"left out {file.name} ({file.annotation.standing}), {reason}")
         else:
-            planes[number][round(height.mean() - levels[number], 1)].append(pixels)
-    if outside > len(closed) / 2:
-        raise InputError(f"{name} does not overlap its image: {outside} of its {len(closed)} contours lie outside")
-    mask = np.zeros((len(frames), *frames[0].matrix), bool)
-    for number, by_offset in planes.items():
-        nearest = min(by_offset, key=abs)
-        polygons = [polygon for offset, found in by_offset.items() if abs(offset - nearest) < 0.15 for polygon in found]
-        mask[number] = filled(polygons, frames[0].matrix)
-    return mask
+            chosen.append(file)
+    if len(files) > 1 and chosen:
+        taken = " and ".join(f"{file.name} ({file.annotation.standing})" for file in chosen)
+        notes.insert(0, f"took the labels from {taken}")
+    return chosen, notes
 
 
-def _points(contour: Dataset) -> np.ndarray:
-    # Parsing the stored text directly is many times quicker than pydicom's object per number.
-    stored = contour.get_item("ContourData").value
-    return np.array(stored.strip(b" \0").split(b"\\") if isinstance(stored, bytes) else stored, float).reshape(-1, 3)
-
-
-def _segmented(dataset: Dataset, source: Source, series: Series) -> Iterator[Structure]:
-    is_label_map = dataset.SegmentationType == "LABELMAP"
-    by_segment = defaultdict(list)
-    for frame in frames_of(dataset, source):
-        number = frame_value(dataset, frame.index, "SegmentIdentificationSequence", "ReferencedSegmentNumber")
-        by_segment[None if is_label_map else number].append(frame)
-    for segment in dataset.SegmentSequence:
-        if number := segment.SegmentNumber:
-            frames = by_segment[None if is_label_map else number]
-            yield str(segment.SegmentLabel), partial(_place_frames, dataset, frames, number, series)
-
-
-def _place_frames(dataset: Dataset, frames: list[Frame], segment: int, series: Series) -> np.ndarray:
-    """Give each source slice the nearest frame, so that a SEG on another grid in the same planes is placed too."""
-    from scipy import ndimage
-
-    mask = np.zeros((len(series.frames), *series.frames[0].matrix), bool)
-    if not frames:
-        return mask
-    normal, levels = normal_of(series.frames[0]), heights(series.frames)
-    if abs(normal @ normal_of(frames[0])) < 0.9999:
-        raise InputError("its frames do not lie in the planes of the slices")
-    own = np.array([frame.position for frame in frames]) @ normal
-    # Empty frames may be left out, so a frame must not spread to slices that merely lack one.
-    on_slices = np.abs(own[:, None] - levels).min(axis=1).max() < 0.1
-    step = frame_value(dataset, 0, "PixelMeasuresSequence", "SpacingBetweenSlices") or frames[0].thickness
-    coarser = len(own) > 1 and np.diff(np.sort(own)).min() > 1.5 * np.diff(levels).max()
-    reach = 0.1 if on_slices and not coarser else max(float(step), np.diff(levels).min()) / 2 + 0.01
-    for number, level in enumerate(levels):
-        nearest = int(np.abs(own - level).argmin())
-        if (
-            abs(own[nearest] - level) <= reach
-            and (pixels := _segment_pixels(dataset, nearest_frame := frames[nearest], segment)).any()
-        ):
-            to_frame = np.linalg.solve(pixel_to_patient(nearest_frame), pixel_to_patient(series.frames[number]))
-            matrix = to_frame[np.ix_([1, 0], [1, 0, 3])]
-            is_same_grid = pixels.shape == mask.shape[1:] and np.allclose(matrix, np.eye(2, 3), atol=1e-4)
-            mask[number] = (
-                pixels
-                if is_same_grid
-                else ndimage.affine_transform(
-                    pixels, matrix, output_shape=mask.shape[1:], order=0, mode="grid-constant"
-                )
+def _why_left_out(file: _File, chosen: list[_File], wanted: Collection[str] | None) -> str | None:
+    own = file.annotation
+    if own.approval == "REJECTED":
+        return "as it was rejected"
+    if own.is_our_result and any(not other.annotation.is_our_result for other in chosen):
+        return "as people's labels come before a model's"
+    for other in chosen:
+        is_tied = other.annotation.rank == own.rank
+        # A structure set is complete, whereas SEGs often hold one structure each.
+        if not is_tied and own.modality == other.annotation.modality == "RTSTRUCT":
+            return f"in favour of {other.name}"
+        shared = file.keys & other.keys
+        if shared and not is_tied:
+            return f"in favour of {other.name}"
+        if shared and _are_alike(file, other, wanted):
+            return f"as it holds the same as {other.name}"
+        if shared:
+            name = next(drawing.name for drawing in file.drawings if structure_key(drawing.name) in shared)
+            raise InputError(
+                f"{file.name}: {name} is also drawn in {other.name}, and neither approval nor date tells which "
+                "counts; keep one of the two"
             )
-    if not mask.any() and any(_segment_pixels(dataset, frame, segment).any() for frame in frames):
-        raise InputError(f"segment {segment} does not overlap its image")
-    return mask
+    return None if file.keys else "as none of its structures encloses an area in this series' frame of reference"
 
 
-def _segment_pixels(dataset: Dataset, frame: Frame, segment: int) -> np.ndarray:
-    index, size = frame.index or 0, frame.matrix[0] * frame.matrix[1]
-    if dataset.BitsAllocated == 1 and not dataset.file_meta.TransferSyntaxUID.is_encapsulated:
-        # pydicom misreads a single frame that does not start on a byte.
-        start, skipped = divmod(index * size, 8)
-        packed = np.frombuffer(dataset.PixelData, np.uint8)[start : start + size // 8 + 2]
-        return np.unpackbits(packed, bitorder="little")[skipped : skipped + size].reshape(frame.matrix).view(bool)
-    pixels = pixel_array(dataset, index=index, raw=True)
-    if dataset.SegmentationType == "LABELMAP":
-        return pixels == segment
-    return pixels > dataset.get("MaximumFractionalValue", 1) / 2
+def _are_alike(one: _File, other: _File, wanted: Collection[str] | None) -> bool:
+    first, second = (
+        sorted((drawing.name, hash(np.packbits(mask).tobytes())) for drawing, mask in file.masks(wanted))
+        for file in (one, other)
+    )
+    return first == second

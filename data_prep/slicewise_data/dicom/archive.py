@@ -11,11 +11,13 @@ from pydicom.uid import MediaStorageDirectoryStorage
 from slicewise_data.core.errors import InputError, NotApplicableError, SlicewiseError, describe
 from slicewise_data.dicom import headers
 from slicewise_data.dicom.attributes import text_of
-from slicewise_data.dicom.headers import Annotation, Frame, SeriesInfo
+from slicewise_data.dicom.headers import Frame, SeriesInfo, folder_of
+from slicewise_data.dicom.linking import Linker, StrayAnnotationError
+from slicewise_data.dicom.references import Annotation
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.sources import HEAD_BYTES, Source, has_preamble, is_zip, may_be_dicom, zip_members
 from slicewise_data.dicom.stacks import Stack, are_in_line, separate
-from slicewise_data.dicom.uids import is_usable, uid_from, usable
+from slicewise_data.dicom.uids import is_usable, uid_from
 
 
 @dataclass
@@ -45,7 +47,9 @@ class Archive:
 
     def __init__(self) -> None:
         self._series: dict[SeriesInfo, _Collected] = {}
-        self._annotations: dict[str, Annotation] = {}
+        self._annotations: dict[tuple, Annotation] = {}
+        # The annotations that fit no volume, once the contents are known.
+        self.stray: dict[Annotation, StrayAnnotationError] = {}
         self._unreadable: list[Rejected] = []
 
     def add(self, path: Path) -> bool:
@@ -56,11 +60,14 @@ class Archive:
         """The volumes, each with its annotations, and all else with the reason why it is no volume."""
         found = [item for info, collected in _rejoined(self._series).items() for item in _volumes(info, collected)]
         series = [item for item in found if isinstance(item, Series)]
-        self._attach_annotations(series)
-        return series, [*(item for item in found if isinstance(item, Rejected)), *self._unreadable]
+        rejected = [item for item in found if isinstance(item, Rejected)]
+        if self._annotations:
+            self._attach_annotations(series, rejected)
+        return series, [*rejected, *self._unreadable]
 
     @property
     def annotations(self) -> list[Annotation]:
+        """Every RTSTRUCT and SEG, without copies."""
         return list(self._annotations.values())
 
     def _add(self, source: Source) -> bool:
@@ -105,8 +112,9 @@ class Archive:
         collected = self._series[info]
         try:
             if info.modality in ("RTSTRUCT", "SEG"):
-                annotation = headers.annotation_of(header, source)
-                self._annotations[annotation.sop_uid or str(source)] = annotation
+                annotation = Annotation.of(header, source, info)
+                # A file may be approved, or anonymised, without getting a UID of its own.
+                self._annotations[annotation.sop_uid or source, info, annotation.rank, source.size] = annotation
             if reason := headers.why_not_a_slice(header):
                 collected.left_out[reason] += 1
             else:
@@ -116,26 +124,28 @@ class Archive:
                 f"{source.name} is unusable: {describe(error)[:200]}"
             )
 
-    def _attach_annotations(self, series: list[Series]) -> None:
-        by_uid, by_frame_of_reference = defaultdict(list), defaultdict(list)
-        for one in series:
-            by_uid[usable(one.info.uid, "series")].append(one)
-            by_frame_of_reference[one.frames[0].frame_of_reference].append(one)
+    def _attach_annotations(self, series: list[Series], rejected: list[Rejected]) -> None:
+        """The row of an annotation that fits no volume says so."""
+        failed = [item.info.uid for item in rejected if item.info and isinstance(item.error, InputError)]
+        linker, rows = Linker(series, failed), {item.info: item for item in rejected}
         for annotation in self._annotations.values():
-            matches = [one for uid in annotation.series_uids for one in by_uid.get(usable(uid, "series"), [])]
-            if not any(annotation.series_uids) and annotation.frame_of_reference:
-                matches = by_frame_of_reference.get(annotation.frame_of_reference, [])
-            if len(matches) > 1:
-                matches = [one for one in matches if any(f.sop_uid == annotation.first_image_uid for f in one.frames)]
-            for one in matches:
-                one.annotations.append(annotation)
+            name, row = annotation.source.name, rows.get(annotation.info)
+            try:
+                linker.attach(annotation)
+            except Exception as error:  # Its references are read only now, and may be damaged.
+                stray = StrayAnnotationError(f"the {annotation.modality} {name} is unused: {describe(error)[:200]}")
+                self.stray[annotation] = stray
+                if row and not isinstance(row.error, InputError):
+                    row.error = stray
+        is_any_unlabelled = not all(volume.annotations for volume in series)
+        for stray in self.stray.values():
+            stray.leaves_a_volume_unlabelled = is_any_unlabelled
 
 
 def _substitute_uid(header: pydicom.Dataset, source: Source) -> str:
     """Shared by the files of one folder that agree in all that describes a series."""
-    folder = Path(source.path.resolve(), source.member or "").parent
     described = ("PatientID", "PatientName", "Modality", "StudyDate", "SeriesNumber", "SeriesDescription")
-    return uid_from(str(folder), *(text_of(header, keyword) for keyword in described))
+    return uid_from(str(folder_of(source)), *(text_of(header, keyword) for keyword in described))
 
 
 def _rejoined(series: dict[SeriesInfo, _Collected]) -> dict[SeriesInfo, _Collected]:

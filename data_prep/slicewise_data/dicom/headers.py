@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from pydicom import Dataset, uid
@@ -50,18 +51,6 @@ class Frame:
     thickness: float
     frame_of_reference: str
     tags: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Annotation:
-    """An RTSTRUCT or SEG, and what it says it was drawn on."""
-
-    source: Source
-    modality: str
-    sop_uid: str
-    series_uids: frozenset[str]
-    frame_of_reference: str
-    first_image_uid: str
 
 
 def series_info(header: Dataset) -> SeriesInfo:
@@ -130,30 +119,9 @@ def frames_of(header: Dataset, source: Source) -> Iterator[Frame]:
         )
 
 
-def annotation_of(header: Dataset, source: Source) -> Annotation:
-    frames = header.get("ReferencedFrameOfReferenceSequence") or [header]
-    series = [
-        *header.get("ReferencedSeriesSequence", []),
-        *(
-            item
-            for frame in frames
-            for study in frame.get("RTReferencedStudySequence", [])
-            for item in study.get("RTReferencedSeriesSequence", [])
-        ),
-    ]
-    images = (
-        image
-        for item in series
-        for image in item.get("ContourImageSequence") or item.get("ReferencedInstanceSequence", [])
-    )
-    return Annotation(
-        source,
-        text_of(header, "Modality"),
-        text_of(header, "SOPInstanceUID"),
-        frozenset(text_of(item, "SeriesInstanceUID") for item in series),
-        text_of(frames[0], "FrameOfReferenceUID"),
-        text_of(next(images, Dataset()), "ReferencedSOPInstanceUID"),
-    )
+def folder_of(source: Source) -> Path:
+    """The folder that a file lies in, on disk or within a zip."""
+    return (source.path.absolute() / (source.member or "")).parent
 
 
 def _modality(header: Dataset) -> str:

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+# In pixels. Contours are often stored to 0.01 mm, which moves them off a pixel's centre by less than this.
+_ON_PATH = 0.02
+
 
 def outlines(mask: np.ndarray, most_points: int) -> Iterator[np.ndarray]:
     """One polygon per island, along the pixels' edges, so that even one pixel has its true area.
@@ -43,14 +46,43 @@ def outlines(mask: np.ndarray, most_points: int) -> Iterator[np.ndarray]:
         yield _without_repeats(polygon) + np.array([left - 0.5, top - 0.5])
 
 
-def filled(polygons: Iterable[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
-    """The pixels whose centres lie inside. A polygon within another is a hole; ones that merely overlap unite."""
-    mask = np.zeros(shape, bool)
-    distinct = {polygon.tobytes(): polygon for polygon in polygons}.values()
-    for box, inside in sorted((_inside(polygon, shape) for polygon in distinct), key=lambda part: -part[1].sum()):
+def filled(polygons: Iterable[np.ndarray], shape: tuple[int, int], is_xor: bool = False) -> np.ndarray:
+    """The pixels whose centres lie inside, or on a path (PS3.3 C.8.8.6.3).
+
+    A polygon within another is a hole. Ones that merely overlap unite, unless they combine by XOR.
+    """
+    mask, polygons = np.zeros(shape, bool), list(polygons)
+    if not is_xor:
+        polygons = list({polygon.tobytes(): polygon for polygon in polygons}.values())
+    for box, inside in sorted((_inside(polygon, shape) for polygon in polygons), key=lambda part: -part[1].sum()):
         region = mask[box]
-        region[inside] = not region[inside].all()
+        region[inside] = ~region[inside] if is_xor else not region[inside].all()
+    if polygons:
+        start = np.concatenate(polygons)
+        end = np.concatenate([np.roll(polygon, -1, axis=0) for polygon in polygons])
+        is_steep = np.abs(end - start).argmax(axis=1) == 1
+        _mark_centres(mask, start[is_steep], end[is_steep])
+        _mark_centres(mask.T, start[~is_steep, ::-1], end[~is_steep, ::-1])
     return mask
+
+
+def _mark_centres(mask: np.ndarray, start: np.ndarray, end: np.ndarray) -> None:
+    """Set the pixels whose centres lie on these edges, which run along the columns more than along the rows."""
+    low, high = np.sort([start[:, 1], end[:, 1]], axis=0)
+    first, stop = np.array([np.ceil(low - _ON_PATH), np.floor(high + _ON_PATH) + 1]).clip(0, len(mask)).astype(int)
+    edges, rows = _rows_of_edges(first, stop)
+    start, run = start[edges], (end - start)[edges]
+    slope = np.divide(run[:, 0], run[:, 1], out=np.zeros(len(run)), where=run[:, 1] != 0)
+    exact = start[:, 0] + (rows - start[:, 1]) * slope
+    columns = np.rint(exact)
+    hit = (np.abs(exact - columns) <= _ON_PATH) & (columns >= 0) & (columns < mask.shape[1])
+    mask[rows[hit], columns[hit].astype(int)] = True
+
+
+def _rows_of_edges(first: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each edge's number with each row from its `first` up to its `stop`."""
+    edges = np.repeat(np.arange(len(first)), stop - first)
+    return edges, first[edges] + np.arange(len(edges)) - np.searchsorted(edges, edges)
 
 
 def _inside(polygon: np.ndarray, shape: tuple[int, int]) -> tuple[tuple[slice, slice], np.ndarray]:
@@ -59,8 +91,7 @@ def _inside(polygon: np.ndarray, shape: tuple[int, int]) -> tuple[tuple[slice, s
     low, high = (np.ceil(bound).clip(0, limits).astype(int) for bound in (polygon.min(axis=0), polygon.max(axis=0)))
     start, end = polygon, np.roll(polygon, -1, axis=0)
     first, last = np.sort(np.ceil([start[:, 1], end[:, 1]]).clip(low[1], high[1]).astype(int), axis=0)
-    edges = np.repeat(np.arange(len(polygon)), last - first)
-    rows = first[edges] + np.arange(len(edges)) - np.searchsorted(edges, edges)
+    edges, rows = _rows_of_edges(first, last)
     start, run = start[edges], (end - start)[edges]
     columns = np.ceil(start[:, 0] + (rows - start[:, 1]) * run[:, 0] / run[:, 1]).clip(low[0], high[0]).astype(int)
     toggles = np.zeros((high[1] - low[1], high[0] - low[0] + 1), bool)

@@ -13,9 +13,10 @@ from pydicom.pixels import apply_modality_lut, get_decoder
 from slicewise_data.core.errors import InputError, describe
 from slicewise_data.core.volume import AIR_HU, Volume
 from slicewise_data.dicom.attributes import frame_value
-from slicewise_data.dicom.headers import Annotation, Frame, SeriesInfo
+from slicewise_data.dicom.headers import Frame, SeriesInfo
 from slicewise_data.dicom.isolated import IsolatedDecoder
 from slicewise_data.dicom.placement import Placement
+from slicewise_data.dicom.references import Annotation
 from slicewise_data.dicom.sources import Source
 from slicewise_data.dicom.units import HU, ct_units
 
