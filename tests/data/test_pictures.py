@@ -45,8 +45,8 @@ def test_palette_mask_keeps_its_indices_and_ignore_value(tmp_path):
 
 def test_masks_that_cannot_be_trusted_are_refused(tmp_path):
     Image.fromarray(np.uint8(DISC)).save(tmp_path / "ones.jpg", quality=100)
-    Image.fromarray(np.uint8(DISC[..., None] * [200, 0, 0])).save(tmp_path / "red.png")
-    for name, words in (("ones.jpg", "small label values"), ("red.png", "colour image")):
+    Image.fromarray(np.uint8(DISC[..., None] * [200, 0, 0])).save(tmp_path / "red.jpg")
+    for name, words in (("ones.jpg", "small label values"), ("red.jpg", "in colour")):
         with pytest.raises(InputError, match=words):
             read_labels(tmp_path / name)
 

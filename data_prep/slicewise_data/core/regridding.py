@@ -6,32 +6,87 @@ import numpy as np
 
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.structures import Structures
-from slicewise_data.core.volume import Volume, largest_shift
+from slicewise_data.core.volume import LPS_TO_RAS, Volume, largest_shift, spacing_of
 
 _SAME_GRID_VOXELS = 0.1
 _LEAST_SHARE_INSIDE = 0.98
+_MOST_SAMPLES = 100_000
 
 
 def on_grid_of(labels: Structures, image: Volume, what: str = "the label") -> Structures:
-    """`labels` at the same places in the patient, on the image's voxels."""
-    if image.space != "patient":
+    """`labels` at the same places in the patient, on the image's voxels. `what` names them in errors and notes.
+
+    Labels of the image's shape that have lost their geometry are taken voxel for voxel, and say so in their notes.
+    """
+    if image.space != "patient" or labels.space != "patient":
         if labels.shape != image.shape:
-            raise InputError(f"{what} has shape {labels.shape} but its image has {image.shape}")
-        return replace(labels, affine=image.affine)
+            cause = "" if image.space == "picture" else ", and without an orientation in both it cannot be placed"
+            raise InputError(f"{what} has shape {labels.shape} but its image has {image.shape}{cause}")
+        return _voxel_for_voxel(labels, image, f"{what} has no orientation" if image.space == "patient" else None)
     to_labels = np.linalg.solve(labels.affine, image.affine)
-    if labels.shape == image.shape and largest_shift(image.shape, np.eye(4), to_labels) < _SAME_GRID_VOXELS:
-        return replace(labels, affine=image.affine)
+    if labels.shape == image.shape:
+        if largest_shift(image.shape, np.eye(4), to_labels) < _SAME_GRID_VOXELS:
+            return _voxel_for_voxel(labels, image, None)
+        if not _covers_the_same_box(to_labels, image.shape):
+            if _has_lost_geometry(labels.affine, image.affine):
+                return _voxel_for_voxel(labels, image, f"{what} was saved without its image's geometry")
+            _check_same_voxel_size(labels, image, what)
+            labels = _with_note(labels, f"{what} has its image's shape but lies elsewhere, and was placed as it says")
+    _check_inside(labels, np.linalg.inv(to_labels), image.shape, what)
 
     from scipy import ndimage
-
-    if len(labelled := np.argwhere(labels.voxels)):
-        to_image = np.linalg.inv(to_labels)
-        at = labelled[:: len(labelled) // 100_000 + 1] @ to_image[:3, :3].T + to_image[:3, 3]
-        inside = ((at > -0.6) & (at < np.subtract(image.shape, 0.4))).all(axis=1).mean()
-        if inside < _LEAST_SHARE_INSIDE:
-            raise InputError(f"{what} does not overlap its image: {1 - inside:.0%} of it lies outside")
 
     def move(array: np.ndarray) -> np.ndarray:
         return ndimage.affine_transform(array, to_labels, output_shape=image.shape, order=0, mode="grid-constant")
 
     return labels.moved(move, image.affine)
+
+
+def _with_note(labels: Structures, note: str) -> Structures:
+    return replace(labels, notes=[*labels.notes, note])
+
+
+def _voxel_for_voxel(labels: Structures, image: Volume, cause: str | None) -> Structures:
+    placed = replace(labels, affine=image.affine, space=image.space, header=image.header)
+    return _with_note(placed, f"{cause}, and was taken voxel for voxel") if cause else placed
+
+
+def _covers_the_same_box(to_labels: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """Whether the grids differ only in the order and direction of their axes, which is no accident."""
+    turn, centre = to_labels[:3, :3], (np.array(shape) - 1) / 2
+    is_turn = np.allclose(turn, turn.round(), atol=1e-3) and np.abs(turn.round()).sum() == 3
+    return is_turn and np.allclose(turn @ centre + to_labels[:3, 3], centre, atol=_SAME_GRID_VOXELS)
+
+
+def _has_lost_geometry(affine: np.ndarray, image: np.ndarray) -> bool:
+    """Whether the spacing, directions and origin are each either the image's or a library's default."""
+    if any(np.allclose(affine[:3] * unit, image[:3], rtol=1e-4, atol=1e-6) for unit in (1e3, 1e-3)):
+        return True  # Only the unit was lost.
+    spacing, image_spacing = spacing_of(affine), spacing_of(image)
+    choices = (
+        (spacing, [image_spacing, np.ones(3)]),
+        (affine[:3, :3] / spacing, [image[:3, :3] / image_spacing, np.eye(3), LPS_TO_RAS[:3, :3]]),
+        (affine[:3, 3], [image[:3, 3], np.zeros(3)]),
+    )
+    return all(any(np.allclose(stated, value, atol=1e-3) for value in values) for stated, values in choices)
+
+
+def _check_same_voxel_size(labels: Structures, image: Volume, what: str) -> None:
+    sizes = spacing_of(labels.affine), image.spacing
+    if not np.allclose(np.sort(sizes[0]), np.sort(sizes[1]), rtol=0.01, atol=0):
+        own, its = (" x ".join(f"{step:.4g}" for step in size) for size in sizes)
+        raise InputError(
+            f"{what} has its image's shape, but voxels of {own} mm where the image has {its}; "
+            "copy the right geometry to both, or resample it to the image"
+        )
+
+
+def _check_inside(labels: Structures, to_image: np.ndarray, shape: tuple[int, ...], what: str) -> None:
+    labelled = np.flatnonzero(labels.voxels.T)
+    if not len(labelled):
+        return
+    sample = np.unravel_index(labelled[:: len(labelled) // _MOST_SAMPLES + 1], labels.shape, order="F")
+    at = np.transpose(sample) @ to_image[:3, :3].T + to_image[:3, 3]
+    inside = ((at > -0.6) & (at < np.subtract(shape, 0.4))).all(axis=1).mean()
+    if inside < _LEAST_SHARE_INSIDE:
+        raise InputError(f"{what} does not overlap its image: {1 - inside:.0%} of it lies outside")

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from slicewise_data.core.errors import InputError, UsageError
-from slicewise_data.core.files import is_hidden
 from slicewise_data.datasets import described, folders
 from slicewise_data.datasets.case import Case, Dataset, Problem
-from slicewise_data.datasets.pairing import child
+from slicewise_data.datasets.case_folders import folder_per_case
+from slicewise_data.datasets.legend import Legend
+from slicewise_data.datasets.pairing import child, visible
+from slicewise_data.datasets.parts import in_parts
 
 __all__ = ["Case", "Dataset", "Problem", "open_dataset"]
 
@@ -14,27 +16,38 @@ _DESCRIPTIONS = {".json": described.from_json, ".csv": described.from_csv, ".tsv
 
 
 def open_dataset(path: Path) -> Dataset:
-    """List the cases in a folder, a datalist or a table. No image is decoded yet."""
+    """The cases in a folder, a datalist or a table. A file is decoded only if its name leaves its role open."""
     if not path.exists():
         raise UsageError(f"the data set {path} does not exist")
+    dataset = _open(path, Legend())
+    if dataset is None:
+        raise InputError(
+            f"no labelled scans found in {path.resolve().name}: expected dataset.json, images/ beside labels/, "
+            "a folder per case, Synapse arrays, a CSV of pairs, or DICOM with RTSTRUCT or SEG"
+        )
+    return dataset
+
+
+def _open(path: Path, legend: Legend) -> Dataset | None:
     if path.is_file() and path.suffix.lower() in _DESCRIPTIONS:
-        return _DESCRIPTIONS[path.suffix.lower()](path)
+        return _DESCRIPTIONS[path.suffix.lower()](path, legend)
     if path.is_dir():
         if description := child(path, "dataset.json", "datalist.json", "dataset.csv"):
-            return open_dataset(description)
-        for layout in (folders.images_beside_labels, folders.folder_per_case, folders.synapse):
-            if dataset := layout(path):
+            return _open(description, legend)
+        for layout in (folders.images_beside_labels, _in_parts, folders.label_folder, folder_per_case, folders.synapse):
+            if dataset := layout(path, legend):
                 return dataset
 
     from slicewise_data.datasets.contoured import contoured_dicom
 
-    if dataset := contoured_dicom(path):
-        return dataset
-    if path.is_dir():
-        lists = [file for file in path.iterdir() if file.suffix.lower() in _DESCRIPTIONS and not is_hidden(file.name)]
-        if len(lists) == 1:
-            return open_dataset(lists[0])
-    raise InputError(
-        f"no labelled scans found in {path}: expected dataset.json, images/ beside labels/, a folder per case, "
-        "Synapse arrays, a CSV of pairs, or DICOM with RTSTRUCT or SEG"
-    )
+    return contoured_dicom(path) or (_only_list(path, legend) if path.is_dir() else None)
+
+
+def _in_parts(root: Path, legend: Legend) -> Dataset | None:
+    return in_parts(root, lambda folder: _open(folder, legend))
+
+
+def _only_list(root: Path, legend: Legend) -> Dataset | None:
+    lists = [path for path in visible(root) if path.suffix.lower() in _DESCRIPTIONS and path.is_file()]
+    lists = [path for path in lists if path.name.lower() not in ("labels.json", "results.csv")]
+    return _open(lists[0], legend) if len(lists) == 1 else None

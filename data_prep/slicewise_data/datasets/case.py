@@ -1,7 +1,7 @@
 """What every layout is turned into: cases that know how to read themselves."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +13,16 @@ from slicewise_data.core.errors import InputError
 from slicewise_data.core.regridding import on_grid_of
 from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.core.volume import Volume, largest_shift
+from slicewise_data.datasets.legend import Legend
 
 # Reads a case. The argument holds the `structure_key` of each wanted structure, or is None for all.
 CaseReader = Callable[[Collection[str] | None], tuple[Volume, Structures]]
+_MOST_LISTED = 6
 
 
 class Problem(NamedTuple):
+    """Why a case, or the whole data set, cannot be used as it is."""
+
     case: str
     cause: str
 
@@ -35,6 +39,8 @@ class Case:
 
 @dataclass
 class Dataset:
+    """The cases of a data set, and what its layout says about them."""
+
     layout: str
     cases: list[Case]
     # Labelled cases that the layout sets aside for testing. Training never reads them.
@@ -50,31 +56,23 @@ class Dataset:
     traits: dict[int, Traits] = field(default_factory=dict)
     # The names of those `cases` that the layout sets aside for validation, if it does.
     validation_names: list[str] = field(default_factory=list)
+    # For nnU-Net's regions: the values of a label file that make up each structure, by its name.
+    regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-def file_case(
-    name: str,
-    images: Sequence[Path],
-    label: Path,
-    patient: str | None = None,
-    ignore_value: int | None = None,
-    names: Mapping[int, str] | None = None,
-) -> Case:
-    """A case of one file per channel and one label file. `names` says what that file's values stand for."""
+def file_case(name: str, images: Sequence[Path], label: Path, legend: Legend, patient: str | None = None) -> Case:
+    """A case of one file per channel and one label file, whose values `legend` explains."""
+    legend.add(label)
 
     def read(wanted: Collection[str] | None) -> tuple[Volume, Structures]:
         image = read_channels(images)
-        labels = on_grid_of(formats.read_labels(label), image)
-        if names and not labels.names:
-            labels.names = dict(names)
-        if ignore_value is not None and (ignored := labels.voxels == ignore_value).any():
-            labels = replace(labels, layers=[np.where(ignored, 0, labels.voxels)], ignored=ignored)
-        return image, labels
+        return image, on_grid_of(legend.read(label), image)
 
     return Case(name, (*images, label), read, patient or patient_in(name))
 
 
 def read_channels(paths: Sequence[Path]) -> Volume:
+    """One image from files on the same grid, with their channels in turn."""
     first, *others = map(formats.read_volume, paths)
     for other in others:
         if other.shape != first.shape or largest_shift(first.shape, first.affine, other.affine) > 0.1:
@@ -86,3 +84,9 @@ def patient_in(name: str) -> str:
     """The part of a case's name that names the patient: `patient001_frame12` is a scan of `patient001`."""
     scan = r"[_\-. ](?:(?:frame|slice|phase|visit|ses|session|scan|study|run|tp|time|series)[_-]?\d+|ed|es)(?![a-z])"
     return re.split(scan, name, maxsplit=1, flags=re.IGNORECASE)[0] or name
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few of `names`, for a sentence."""
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

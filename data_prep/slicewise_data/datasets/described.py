@@ -2,8 +2,8 @@
 
 import csv
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,80 +12,104 @@ from slicewise_data import formats
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.files import is_hidden, read_json
 from slicewise_data.core.text import name_key
-from slicewise_data.datasets.case import Case, Dataset, Problem, file_case
+from slicewise_data.datasets.case import Case, Dataset, Problem, file_case, patient_in
+from slicewise_data.datasets.folders import add_other_parts
+from slicewise_data.datasets.legend import Legend
 from slicewise_data.datasets.pairing import child, pair_folders
+from slicewise_data.datasets.parts import add_test_cases, add_validation_cases, part_named
 
-_IMAGE_COLUMNS = ("image", "images", "img", "image_path", "scan")
-_LABEL_COLUMNS = ("label", "labels", "mask", "masks", "seg", "segmentation", "label_path", "mask_path")
-_PATIENT_COLUMNS = ("patient", "patient_id", "subject", "subject_id")
+type Pair = Mapping[str, Any]
+
+_COLUMNS = {
+    "image": ("image", "images", "img", "image_path", "scan"),
+    "label": ("label", "labels", "mask", "masks", "seg", "segmentation", "label_path", "mask_path"),
+    "patient": ("patient", "patient_id", "subject", "subject_id"),
+    "split": ("split",),
+}
+_LINES_BEFORE_HEADER = 50
 
 
-def from_json(path: Path) -> Dataset:
+def from_json(path: Path, legend: Legend) -> Dataset:
+    """A Decathlon or nnU-Net description, or a MONAI datalist."""
     content = read_json(path)
     try:
-        return _from_description({"training": content} if isinstance(content, list) else content, path.parent)
+        return _from_description({"training": content} if isinstance(content, list) else content, path.parent, legend)
     except (AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is not a Decathlon, nnU-Net or MONAI description: {error}") from error
+        raise InputError(f"{path.name} is not a Decathlon, nnU-Net or MONAI description: {error}") from error
 
 
-def from_csv(path: Path) -> Dataset:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path.name} is not UTF-8 text; save it as 'CSV UTF-8'") from error
-    # The header is the first line that names both columns, with whichever separator makes it so.
-    for number, line in enumerate(lines[:50]):
-        for delimiter in ",;\t|":
-            header = [name_key(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-            roles = {
-                role: [index for index, cell in enumerate(header) if cell in spellings]
-                for role, spellings in (
-                    ("image", _IMAGE_COLUMNS),
-                    ("label", _LABEL_COLUMNS),
-                    ("patient", _PATIENT_COLUMNS),
-                )
-            }
-            if not (roles["image"] and roles["label"]):
-                continue
-            if repeated := [role for role, columns in roles.items() if len(columns) > 1]:
-                raise InputError(f"{path.name} has more than one {repeated[0]} column")
-            rows = csv.reader(lines[number + 1 :], delimiter=delimiter, skipinitialspace=True)
-            pairs = [
-                {role: row[columns[0]].strip() for role, columns in roles.items() if columns and columns[0] < len(row)}
-                for row in rows
-                if any(cell.strip() for cell in row) and [name_key(cell) for cell in row] != header
-            ]
-            cases, problems = from_pairs(pairs, path.parent)
-            return Dataset("CSV table", cases, problems=problems)
-    raise InputError(f"{path.name} needs a header line with the columns 'image' and 'label'")
+def from_csv(path: Path, legend: Legend) -> Dataset:
+    """A table with the columns `image` and `label`, and perhaps `patient` and `split`."""
+    parts = defaultdict(list)
+    for pair in _rows(path):
+        split = pair.get("split") or "training"
+        # Numbers are folds, among which --fold chooses anew.
+        part = "training" if split.isdigit() else part_named(split)
+        if part is None:
+            raise InputError(f"{path.name} has the split '{split}'; write train, validation or test")
+        parts[part].append(pair)
+    return _from_lists("CSV table", parts["training"], parts["validation"], parts["test"], path.parent, legend)
 
 
-def from_pairs(pairs: Iterable[Mapping[str, Any]], base: Path) -> tuple[list[Case], list[Problem]]:
-    """Cases from `{"image": path or paths, "label": path}` entries, with paths relative to `base`."""
+def from_pairs(pairs: Iterable[Pair], base: Path, legend: Legend | None = None) -> tuple[list[Case], list[Problem]]:
+    """Cases from `{"image": path or paths, "label": path}` entries, with paths relative to `base`.
+
+    An entry may also give its `patient`, and the `names` of its label's values.
+    """
+    legend = legend or Legend()
     cases, problems = [], []
     for number, pair in enumerate(pairs, start=1):
         image, label = pair.get("image"), pair.get("label")
-        if not image or not label:
-            problems.append(Problem(str(image or label or f"entry {number}"), "it needs both an image and a label"))
-            continue
         listed = [*(image if isinstance(image, list | tuple) else [image]), label]
-        *images, label_file = paths = [_listed_file(base, str(path)) for path in listed]
-        name = formats.stem_of(images[0])
-        if is_hidden(images[0].name):
+        paths = [_listed_file(base, str(path)) for path in listed if path]
+        name = formats.stem_of(paths[0]) if paths else f"entry {number}"
+        if paths and is_hidden(paths[0].name):
             continue
-        if missing := [path for path in paths if not path.is_file()]:
-            problems.append(Problem(name, f"{missing[0]} does not exist"))
+        if not image or not label:
+            problems.append(Problem(name, "it needs both an image and a label"))
+        elif missing := [path for path in paths if not path.is_file()]:
+            role = "label" if missing[0] is paths[-1] else "image"
+            problems.append(Problem(name, f"its {role} {missing[0].name} does not exist"))
         else:
-            cases.append(file_case(name, images, label_file, str(pair.get("patient") or ""), names=pair.get("names")))
+            own = replace(legend, names={int(value): text for value, text in (pair.get("names") or {}).items()})
+            cases.append(file_case(name, paths[:-1], paths[-1], own, str(pair.get("patient") or "")))
     # Where each case has a folder and all images have one name, the folder names the case.
     counts = Counter(case.name for case in cases)
     for index, case in enumerate(cases):
         if counts[case.name] > 1:
             name = f"{case.files[0].parent.name}/{case.name}"
-            cases[index] = replace(case, name=name, patient=name if case.patient == case.name else case.patient)
+            patient = patient_in(name) if case.patient == case.name else case.patient
+            cases[index] = replace(case, name=name, patient=patient)
     repeated = Counter(case.name for case in cases)
     problems += [Problem(name, "it is listed more than once") for name, count in repeated.items() if count > 1]
     return cases, problems
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    """The cells of each row, by role. The header is the first line that, with some separator, names both columns."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path.name} is not UTF-8 text; save it as 'CSV UTF-8'") from error
+    with formats.reading(path):
+        for number in range(min(len(lines), _LINES_BEFORE_HEADER)):
+            for delimiter in ",;\t|":
+                rows = csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True)
+                header = [name_key(cell) for cell in next(rows)]
+                if columns := _columns(header, path):
+                    filled = [row for row in rows if "".join(row).strip() and list(map(name_key, row)) != header]
+                    return [{role: row[at].strip() for role, at in columns.items() if at < len(row)} for row in filled]
+    raise InputError(f"{path.name} needs a header line with the columns 'image' and 'label'")
+
+
+def _columns(header: Sequence[str], path: Path) -> dict[str, int]:
+    found = {role: [at for at, cell in enumerate(header) if cell in names] for role, names in _COLUMNS.items()}
+    if not (found["image"] and found["label"]):
+        return {}
+    for role, columns in found.items():
+        if len(columns) > 1:
+            raise InputError(f"{path.name} has more than one {role} column")
+    return {role: columns[0] for role, columns in found.items() if columns}
 
 
 def _listed_file(base: Path, listed: str) -> Path:
@@ -95,46 +119,69 @@ def _listed_file(base: Path, listed: str) -> Path:
     return next((path for path in spellings if path.is_file()), spellings[0])
 
 
-def _from_description(content: dict[str, Any], root: Path) -> Dataset:
-    names, ignore_value = _label_names(content.get("labels"))
-    channels = content.get("channel_names") or content.get("modality")
-    if isinstance(channels, dict):
-        channels = [channels[key] for key in sorted(channels, key=int)]
-    dataset = Dataset(
-        "nnU-Net" if "channel_names" in content else "Decathlon",
-        [],
-        names=names,
-        modalities=[channels] if isinstance(channels, str) else channels,
-        credit={
-            role: str(content[key])
-            for key, role in (("reference", "credit"), ("licence", "licence"), ("license", "licence"))
-            if content.get(key)
-        },
-    )
-    images, labels = child(root, "imagesTr"), child(root, "labelsTr")
-    if pairs := [*content.get("training", []), *content.get("validation", [])]:
-        dataset.cases, dataset.problems = from_pairs(pairs, root)
-    elif images and labels:
-        dataset.cases, dataset.problems = pair_folders(images, labels, ignore_value)
-    else:
-        raise InputError(f"{root} has neither a 'training' list in its description nor imagesTr/ and labelsTr/")
-    if (images := child(root, "imagesTs")) and (labels := child(root, "labelsTs")):
-        dataset.test_cases, _ = pair_folders(images, labels, ignore_value)
-    else:
-        tests = [*content.get("test", []), *content.get("testing", [])]
-        dataset.test_cases, _ = from_pairs([pair for pair in tests if isinstance(pair, dict)], root)
+def _from_lists(
+    layout: str, training: Sequence[Pair], validation: Sequence[Pair], test: Sequence[Pair], base: Path, legend: Legend
+) -> Dataset:
+    # Read together, the two lists get distinct names, and a scan that is in both is found.
+    cases, problems = from_pairs([*training, *validation], base, legend)
+    held_out = {_listed_file(base, str(pair.get("label"))) for pair in validation} if training else set()
+    dataset = Dataset(layout, [case for case in cases if case.files[-1] not in held_out], problems=problems)
+    if held_out:
+        add_validation_cases(dataset, Dataset(layout, [case for case in cases if case.files[-1] in held_out]))
+    _add_listed_tests(dataset, test, base, legend)
     return dataset
 
 
-def _label_names(labels: dict[str, Any] | None) -> tuple[dict[int, str] | None, int | None]:
-    """Decathlon maps values to names; nnU-Net maps names to values, and may have an `ignore` label."""
-    if not labels:
-        return None, None
-    if any(isinstance(value, list) and len(value) > 1 for value in labels.values()):
-        raise InputError("the description defines overlapping regions; give each label one value")
-    if all(key.strip().isdigit() for key in labels):
-        names = {int(value): str(name).strip() for value, name in labels.items()}
+def _add_listed_tests(dataset: Dataset, test: Sequence[Pair], base: Path, legend: Legend) -> None:
+    """Most lists name test images only, which cannot be scored."""
+    cases, problems = from_pairs([pair for pair in test if isinstance(pair, dict) and pair.get("label")], base, legend)
+    add_test_cases(dataset, Dataset(dataset.layout, cases, problems=problems))
+
+
+def _from_description(content: dict[str, Any], root: Path, legend: Legend) -> Dataset:
+    names, legend = _declared_labels(content.get("labels") or {}, legend)
+    layout = "nnU-Net" if "channel_names" in content else "Decathlon"
+    training, validation = content.get("training") or [], content.get("validation") or []
+    test = [*content.get("test", []), *content.get("testing", [])]
+    images, labels = child(root, "imagesTr"), child(root, "labelsTr")
+    if training or validation:
+        dataset = _from_lists(layout, training, validation, test, root, legend)
+    elif images and labels:
+        dataset = replace(pair_folders(images, labels, legend), layout=layout)
+        _add_listed_tests(dataset, test, root, legend)
     else:
-        names = {int(value[0] if isinstance(value, list) else value): name.strip() for name, value in labels.items()}
-    ignore_value = next((value for value, name in names.items() if name_key(name) == "ignore"), None)
-    return {value: name for value, name in sorted(names.items()) if value not in (0, ignore_value)}, ignore_value
+        raise InputError("the description has no 'training' list, and there are no imagesTr/ and labelsTr/ beside it")
+    add_other_parts(dataset, root, legend)
+    channels = content.get("channel_names") or content.get("modality")
+    if isinstance(channels, dict):
+        channels = [channels[key] for key in sorted(channels, key=int)]
+    roles = {"reference": "credit", "licence": "licence", "license": "licence"}
+    return replace(
+        dataset,
+        names=names,
+        regions=legend.regions,
+        modalities=[channels] if isinstance(channels, str) else channels,
+        credit={role: str(content[key]) for key, role in roles.items() if content.get(key)},
+    )
+
+
+def _declared_labels(labels: dict[str, Any], legend: Legend) -> tuple[dict[int, str] | None, Legend]:
+    """Decathlon maps values to names. nnU-Net maps names to values, or to lists of them, which are its regions."""
+    if not labels:
+        return None, legend
+    if all(key.strip().isdigit() and isinstance(name, str) for key, name in labels.items()):
+        declared = [(name.strip(), [int(value)]) for value, name in labels.items()]
+    else:
+        declared = [(name.strip(), own if isinstance(own, list) else [own]) for name, own in labels.items()]
+    structures, ignore_value = [], None
+    for name, own in declared:
+        values = tuple(sorted({int(value) for value in own} - {0}))
+        if values and name_key(name) == "ignore":
+            ignore_value = values[0]
+        elif values:
+            structures.append((name, values))
+    plain = {values[0]: name for name, values in structures if len(values) == 1}
+    if len(plain) == len(structures):
+        return dict(sorted(plain.items())), replace(legend, ignore_value=ignore_value)
+    names = dict(enumerate((name for name, _ in structures), start=1))
+    return names, replace(legend, regions=dict(structures), ignore_value=ignore_value)

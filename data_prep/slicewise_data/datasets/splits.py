@@ -26,6 +26,6 @@ def split(
         raise UsageError(f"there is no fold {fold} of {folds} for {len(patients)} patients; folds count from 0")
     else:
         held_out = set(patients[fold::folds])
-    return [case for case in cases if case.patient not in held_out], [
-        case for case in cases if case.patient in held_out
-    ]
+    training = [case for case in cases if case.patient not in held_out]
+    validation = [case for case in cases if case.patient in held_out]
+    return training, validation

@@ -1,6 +1,7 @@
 """Images and masks in single files, and structures as a file each."""
 
 from slicewise_data.formats.dispatch import read_labels, read_volume, write_labels
+from slicewise_data.formats.failures import reading
 from slicewise_data.formats.label_maps import as_labels
 from slicewise_data.formats.sidecars import (
     TRAITS_FILE,
@@ -20,6 +21,7 @@ __all__ = [
     "read_names",
     "read_traits",
     "read_volume",
+    "reading",
     "stem_of",
     "structure_files",
     "suffix_of",

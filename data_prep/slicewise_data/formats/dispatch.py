@@ -1,16 +1,14 @@
 """Reading and writing any image file. The format is chosen by suffix, and its library is imported only when used."""
 
 import importlib
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from slicewise_data.core.errors import InputError, SlicewiseError, describe
+from slicewise_data.core.errors import InputError
 from slicewise_data.core.files import atomic_path
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import Volume
+from slicewise_data.formats.failures import reading
 from slicewise_data.formats.suffixes import FORMATS, format_of, suffix_of
 
 
@@ -32,29 +30,6 @@ def write_labels(labels: Structures, path: Path) -> None:
         raise InputError(f"cannot write a mask as {path.name}: use .nii.gz, .nii, .nrrd, .seg.nrrd, .mha or .png")
     with atomic_path(path) as partial:
         _module(path).write_labels(labels, partial)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn whatever a library raises on this file into an error that names the file, and not its folders."""
-    try:
-        yield
-    except SlicewiseError:
-        raise
-    except Exception as error:  # Each library has its own exceptions for a damaged file.
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else describe(error)
-        raise InputError(f"cannot read {path.name}: {_without_folder(cause, path)}") from error
-
-
-def _without_folder(text: str, path: Path) -> str:
-    """Folders are often named after patients."""
-    for folder in (path.resolve().parent, path.absolute().parent, path.parent):
-        if not folder.name:
-            continue
-        native = f"{folder}{os.sep}"
-        for spelling in (native, repr(native)[1:-1], f"{folder.as_posix()}/"):
-            text = text.replace(spelling, "").replace(" ".join(spelling.split()), "")
-    return text
 
 
 def _module(path: Path) -> ModuleType:
