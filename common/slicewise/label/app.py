@@ -9,9 +9,11 @@ from monailabel.tasks.activelearning.random import Random
 
 from slicewise import __version__
 from slicewise.label.datastores import FolderStore
+from slicewise.label.inference import Inference
 from slicewise.label.models import ServedModel
+from slicewise.label.next_scan import LeastConfident
 from slicewise.label.series_stores import DicomFolderStore, PacsStore
-from slicewise.label.tasks import Inference, MostUncertain, Training
+from slicewise.label.training import Training
 from slicewise.system.console import one_line_errors
 from slicewise_data.core.text import is_url
 from slicewise_data.datasets.inputs import find_inputs
@@ -19,39 +21,47 @@ from slicewise_data.formats import format_of
 
 
 class SlicewiseApp(MONAILabelApp):
+    """`conf["slicewise"]` holds the options of `serve` as JSON, and the output folder is the one above `app_dir`."""
+
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
-        self.options = json.loads(conf["slicewise"])
-        given = Path(app_dir).parent, self.options["labels"], self.options["trust_config"]
-        served = (ServedModel.of(name, *given) for name in self.options["models"])
-        self.models = {model.source.root.name: model for model in served}
-        names = dict.fromkeys(name for model in self.models.values() for _, name in sorted(model.labels.items()))
+        self.options, self.output = json.loads(conf["slicewise"]), Path(app_dir).parent
+        self.models: dict[str, ServedModel] = {}
+        for name in self.options["models"]:
+            served = ServedModel.of(name, self.output, self.options["labels"], self.options["trust_config"])
+            self.models[served.source.root.name] = served
+        names = dict.fromkeys(name for served in self.models.values() for name in served.labels.values())
         super().__init__(app_dir, studies, conf, "slicewise", "Segment, correct and retrain", __version__, list(names))
 
     def init_datastore(self) -> FolderStore:
-        models, converted = list(self.models.values()), Path(self.app_dir).parent / "studies"
-        modalities = {model.current.plan().modality for model in models if model.current.is_trained} or {"CT", "MR"}
+        """The store for what `studies` is: a DICOMweb server, a folder of image files, or a DICOM export."""
+        models, copies = list(self.models.values()), self.output / "studies"
+        plans = [served.current.plan() for served in models if served.current.is_trained]
+        modalities = {plan.modality for plan in plans}
+        if len(plans) < len(models) or "unknown" in modalities:
+            modalities |= {"CT", "MR"}
         if is_url(self.studies):
-            return PacsStore(self.studies, converted, modalities, self.options["store"], models[0].labels)
+            return PacsStore(self.studies, modalities, self.options["store"], copies, models)
         folder = Path(self.studies)
-        inputs = (
-            [] if any(format_of(path) not in (None, "pictures") for path in folder.iterdir()) else find_inputs(folder)
-        )
-        found = {item.key: item.series for item in inputs if item.series and item.series.info.modality in modalities}
-        names = [name for model in models for name in model.labels.values()]
-        return DicomFolderStore(found, converted, names) if found else FolderStore(folder)
+        if any(format_of(path) not in (None, "pictures") for path in folder.iterdir()):
+            return FolderStore(folder, models)
+        items = [item for item in find_inputs(folder) if item.series and item.series.info.modality in modalities]
+        return DicomFolderStore(folder, items, copies, models) if items else FolderStore(folder, models)
 
     def init_infers(self) -> dict[str, Inference]:
-        return {name: Inference(model) for name, model in self.models.items()}
+        """Run, for each model."""
+        return {name: Inference(served) for name, served in self.models.items()}
 
     def init_trainers(self) -> dict[str, Training]:
-        return {name: Training(model) for name, model in self.models.items()}
+        """Train, for each model."""
+        return {name: Training(served) for name, served in self.models.items()}
 
     def init_strategies(self) -> dict[str, Any]:
-        return {"uncertainty": MostUncertain(self.models), "random": Random()}
+        """The choices for Next Sample."""
+        return {"uncertainty": LeastConfident(self.models), "random": Random()}
 
     def train(self, request: dict[str, Any]) -> Any:
+        """Train a model. In a training process, the last lines printed are what the user is shown."""
         if self._server_mode:
             return super().train(request)
-        # In a training process, the last lines printed are what the user is shown.
         with one_line_errors():
             return super().train(request)

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from slicewise_data.core.files import write_text
 
 _WITHOUT_THEIR_REQUIREMENTS = ("monailabel==0.8.5", "pydicom-seg==0.4.1")
+_GONE_MODULE = "pydicom._storage_sopclass_uids"
 # What those two really import. setuptools provides distutils.
 _REQUIREMENTS = (
     *("bcrypt", "cachetools", "einops", "expiring-dict", "expiringdict", "fastapi", "girder-client", "google-auth"),
@@ -27,9 +28,8 @@ def install() -> None:
     uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
     with TemporaryDirectory() as folder:
         pins = Path(folder) / "installed.txt"
-        write_text(
-            pins, "".join(f"{found.name}=={metadata.version(found.name)}\n" for found in metadata.distributions())
-        )
+        names = sorted({found.name for found in metadata.distributions()})
+        write_text(pins, "".join(f"{name}=={metadata.version(name)}\n" for name in names))
         for arguments in (["--constraints", str(pins), *_REQUIREMENTS], ["--no-deps", *_WITHOUT_THEIR_REQUIREMENTS]):
             if subprocess.run([*uv, *arguments]).returncode:
                 sys.exit("error: uv could not install MONAI Label")
@@ -41,10 +41,10 @@ def _adapt_pydicom_seg() -> None:
     """pydicom-seg imports a module that pydicom 3 merged into another. Mending our copy serves the stock apps too."""
     importlib.invalidate_caches()
     for file in metadata.files("pydicom-seg") or ():
-        if file.suffix == ".py":
-            source = file.read_text()
+        source = file.read_text() if file.suffix == ".py" else ""
+        if _GONE_MODULE in source:
             # Replaced, not edited in place: the file may be a hard link into uv's cache.
-            write_text(Path(str(file.locate())), source.replace("pydicom._storage_sopclass_uids", "pydicom.uid"))
+            write_text(Path(str(file.locate())), source.replace(_GONE_MODULE, "pydicom.uid"))
 
 
 if __name__ == "__main__":

@@ -2,27 +2,29 @@
 
 import functools
 import logging
-import shutil
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from slicewise import __version__
-from slicewise.label.datastores import FolderStore, saved_names
+from slicewise.label.datastores import FINAL, FolderStore
+from slicewise.label.flattening import nestings
+from slicewise.label.likeness import is_same_scan
+from slicewise.label.models import ServedModel
 from slicewise_data import formats
-from slicewise_data.core.boxes import label_boxes
-from slicewise_data.core.errors import InputError
-from slicewise_data.core.files import atomic_path, content_digest, digest, safe_name, stamp
+from slicewise_data.core.errors import InputError, SlicewiseError
+from slicewise_data.core.files import content_digest, digest, safe_name, stamp
 from slicewise_data.core.names import structure_key
-from slicewise_data.core.regridding import on_grid_of
-from slicewise_data.datasets.inputs import find_inputs
+from slicewise_data.core.structures import Structures, Traits
+from slicewise_data.datasets.inputs import Input, find_inputs
 from slicewise_data.dicom.annotations import read_labels
 from slicewise_data.dicom.derived import DerivedMask, Producer
-from slicewise_data.dicom.headers import SeriesInfo
 from slicewise_data.dicom.pacs import Pacs
 from slicewise_data.dicom.seg_writer import write_seg
 from slicewise_data.dicom.series import Series
@@ -33,105 +35,202 @@ _SECONDS_BETWEEN_QUERIES = 60
 
 
 class SeriesStore(FolderStore, ABC):
-    """Series are read by our own reader when first opened; MONAI Label's misplaces tilted ones and downloads tools."""
+    """Series are read by our own reader when first opened; MONAI Label's misplaces tilted ones and downloads tools.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._fetching = folder, threading.RLock()
-        super().__init__(folder)
+    All sources keep their copies and labels in one folder, and each sees only those of the scans that it holds.
+    So labels follow an export that is moved, and never reach an unrelated one that takes its place.
+    """
+
+    def __init__(self, source: str, folder: Path, models: Sequence[ServedModel]) -> None:
+        self._source, self._fetching = digest(source), threading.RLock()
+        super().__init__(folder, models, is_watched=False)
 
     @abstractmethod
-    def _series(self) -> Mapping[str, Any]:
-        """What is on offer, by image id."""
+    def _offered(self) -> Mapping[str, Input]:
+        """The source's series, by image id."""
 
     @abstractmethod
-    def _fetched(self, image_id: str) -> Series: ...
+    def _opened(self, item: Input) -> AbstractContextManager[Series]:
+        """The series, whose files can be read within the block."""
 
     def list_images(self) -> list[str]:
-        return list(self._series())
+        """The source's series, and the scans that were uploaded while it was served."""
+        stored = super().list_images()
+        uploaded = [image for image in stored if self.get_image_info(image).get("uploaded_to") == self._source]
+        return list(dict.fromkeys([*self._offered(), *uploaded]))
+
+    def get_labeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
+        """The source's scans that have a saved label."""
+        return [image for image in self.list_images() if self.get_label_info(image, FINAL)]
 
     def get_unlabeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
-        return sorted(self._series().keys() - set(self.get_labeled_images()))
+        """The source's scans that have none."""
+        return [image for image in self.list_images() if not self.get_label_info(image, FINAL)]
+
+    def datalist(self, full_path: bool = True) -> list[dict[str, str]]:
+        """The source's labelled scans as pairs of paths."""
+        images = self.get_labeled_images()
+        return [{"image": self.get_image_uri(image), "label": self.get_label_uri(image, FINAL)} for image in images]
+
+    def json(self) -> dict[str, Any]:
+        """The store's records of the source's scans."""
+        content, own = super().json(), set(self.list_images())
+        return content | {"objects": {image: entry for image, entry in content["objects"].items() if image in own}}
+
+    def patient_of(self, image_id: str) -> str:
+        """The PatientID. Where an anonymiser has emptied it, the study stands for the patient."""
+        item = self._offered().get(image_id)
+        if item is None or item.info is None:
+            return super().patient_of(image_id)
+        return item.info.patient_id or item.info.study_uid or item.info.uid
+
+    def add_image(self, image_id: str, image_filename: str, image_info: dict[str, Any]) -> str:
+        """Take in a scan that the user uploads, for this source alone."""
+        is_taken = image_id in self._offered() or self.get_image_info(image_id)
+        if is_taken and self.get_image_info(image_id).get("uploaded_to") != self._source:
+            raise InputError(f"another scan is called {image_id}; rename this one")
+        return super().add_image(image_id, image_filename, image_info | {"uploaded_to": self._source})
 
     def get_image_uri(self, image_id: str) -> str:
+        """The path of the scan's copy, which is made when it is first asked for."""
         with self._fetching:
-            if not super().get_image_uri(image_id) and image_id in self._series():
-                volume = self._fetched(image_id).read()
-                with atomic_path(self.folder / ".incoming" / "image.nii.gz") as partial:
-                    write_array(volume.voxels[0], volume.affine, partial)
-                self.add_image(image_id, str(self.folder / ".incoming" / "image.nii.gz"), {})
+            if image_id not in self.list_images():
+                return ""
+            if not super().get_image_uri(image_id):
+                item = self._offered()[image_id]
+                with self._opened(item) as series, TemporaryDirectory() as folder:
+                    volume, path = series.read(), Path(folder) / "image.nii.gz"
+                    write_array(volume.voxels[0], volume.affine, path)
+                    super().add_image(image_id, str(path), {"is_copy_of": {item.stamp(): True}})
             return super().get_image_uri(image_id)
+
+    def _by_image_id(self, items: Sequence[Input]) -> dict[str, Input]:
+        """Anonymisers reuse UIDs, so a series whose UID is taken by another source's scan gets a number after it."""
+        offered: dict[str, Input] = {}
+        for item in items:
+            image_id, number = item.key, 1
+            while image_id in offered or self._holds_another_scan(image_id, item):
+                number += 1
+                image_id = f"{item.key}_{number}"
+            offered[image_id] = item
+        return offered
+
+    def _holds_another_scan(self, image_id: str, item: Input) -> bool:
+        stored = self.get_image_info(image_id)
+        if not stored:
+            return False
+        verdicts, version = stored.get("is_copy_of", {}), item.stamp()
+        if version not in verdicts:
+            try:
+                with self._opened(item) as series:
+                    verdicts[version] = is_same_scan(formats.read_volume(Path(stored["path"])), series.read())
+            except SlicewiseError as error:
+                # Its label is not given up for a fault that may pass.
+                _log.warning("%s could not be compared with its copy: %s", image_id, error)
+                return False
+            self.update_image_info(image_id, {"is_copy_of": verdicts})
+        return not verdicts[version]
 
 
 class DicomFolderStore(SeriesStore):
     """An export, which is never written to. Its RTSTRUCTs and SEGs count as saved labels until one is corrected."""
 
-    def __init__(self, found: dict[str, Series], folder: Path, names: Collection[str]) -> None:
-        self._found = found
-        super().__init__(folder)
-        wanted = sorted({structure_key(name) for name in names})
-        for image_id in filter(self.came_labelled, found):
+    def __init__(self, export: Path, items: Sequence[Input], folder: Path, models: Sequence[ServedModel]) -> None:
+        super().__init__(str(export), folder, models)
+        self._items = self._by_image_id(items)
+        names = [name for served in models for name in served.labels.values()]
+        aliases = [alias for served in models for traits in served.traits.values() for alias in traits.aliases]
+        wanted = sorted({structure_key(name) for name in (*names, *aliases)})
+        for image_id, item in self._items.items():
             try:
-                self._take_over_label(image_id, wanted)
+                with self._opened(item) as series:
+                    self._take_over_label(image_id, series, wanted)
             except InputError as error:
-                _log.warning("The labels of %s are left out: %s", image_id, error)
+                _log.warning("The labels of %s are left out: %s", image_id, item.scrub(str(error)))
 
-    def came_labelled(self, image_id: str) -> bool:
-        return image_id in self._found and bool(self._found[image_id].annotations)
+    def labelled_since(self, image_id: str) -> float:
+        """Time 0 for a series with an RTSTRUCT or a SEG, even after its label was corrected."""
+        item = self._items.get(image_id)
+        return 0.0 if item and item.series and item.series.annotations else super().labelled_since(image_id)
 
-    def _take_over_label(self, image_id: str, wanted: list[str]) -> None:
-        series, saved = self._found[image_id], self.get_label_info(image_id, "final")
-        version = digest(wanted, stamp(annotation.source.path for annotation in series.annotations))
+    def _take_over_label(self, image_id: str, series: Series, wanted: list[str]) -> None:
+        saved = self.get_label_info(image_id, FINAL)
+        files = stamp(annotation.source.path for annotation in series.annotations)
+        version = digest(__version__, "in layers", wanted, files)
         if saved and saved.get("taken_over", version) == version:
             return
-        if (labels := read_labels(series, wanted)).names:
-            formats.write_labels(labels, path := self.folder / ".incoming" / "labels.nii.gz")
-            listed = [{"name": name, "idx": value} for value, name in labels.names.items()]
-            self.save_label(image_id, str(path), "final", {"label_info": listed, "taken_over": version})
+        if saved:
+            self.remove_label(image_id, FINAL)
+        if not series.annotations:
+            return
+        labels = read_labels(series, wanted)
+        if labels.names and self.get_image_uri(image_id):
+            self._save_whole(image_id, labels, {"taken_over": version, "nested": nestings(labels)})
 
-    def _series(self) -> dict[str, Series]:
-        return self._found
+    def _offered(self) -> dict[str, Input]:
+        return self._items
 
-    def _fetched(self, image_id: str) -> Series:
-        return self._found[image_id]
+    def _opened(self, item: Input) -> AbstractContextManager[Series]:
+        assert item.series is not None
+        return nullcontext(item.series)
 
 
 class PacsStore(SeriesStore):
-    def __init__(self, url: str, folder: Path, modalities: set[str], store: bool, labels: dict[int, str]) -> None:
-        self.pacs, self.modalities, self.store, self.labels = Pacs(url), modalities, store, labels
+    """A DICOMweb server. With `store`, each submitted label is sent to it as a SEG."""
+
+    def __init__(
+        self, url: str, modalities: set[str], store: bool, folder: Path, models: Sequence[ServedModel]
+    ) -> None:
+        self.pacs, self.modalities, self.store = Pacs(url), modalities, store
         self._listing = functools.lru_cache(maxsize=1)(self._query)
-        super().__init__(folder)
+        super().__init__(url.rstrip("/"), folder, models)
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
+        """Save the label here first, so that it outlasts a server that is down."""
         label_id = super().save_label(image_id, label_filename, label_tag, label_info)
-        if self.store and label_tag == "final":
-            with self._fetching:
-                series, saved = self._fetched(image_id), Path(self.get_label_uri(image_id, "final"))
-                labels = on_grid_of(formats.read_labels(saved), series.read())
-                names = saved_names(self, image_id) or self.labels
-                names = {value: f"label_{value}" for value in label_boxes(labels.voxels)} | names
-                # Each corrected version is a series of its own, and the same one is never sent twice.
-                producer = Producer(__version__, content_digest(saved), was_corrected=True)
-                write_seg(
-                    DerivedMask(series, replace(labels, names=names), producer),
-                    seg := self.folder / ".incoming" / "seg.dcm",
-                )
+        item = self._offered().get(image_id)
+        if self.store and label_tag == FINAL and item:
+            labels = self._with_traits(self.read(image_id)[1])
+            # Each corrected version is a series of its own, and the same one is never sent twice.
+            version = digest(content_digest(Path(self.get_label_uri(image_id, FINAL))), labels.names)
+            with self._opened(item) as series, TemporaryDirectory() as folder:
+                seg = Path(folder) / "seg.dcm"
+                write_seg(DerivedMask(series, labels, Producer(__version__, version, was_corrected=True)), seg)
                 self.pacs.store(seg)
         return label_id
 
-    def _series(self) -> dict[str, SeriesInfo]:
-        return self._listing(time.monotonic() // _SECONDS_BETWEEN_QUERIES)
+    def _with_traits(self, labels: Structures) -> Structures:
+        """With the models' colours and types, where the label has none of its own."""
+        if not labels.names:
+            return replace(labels, names=self.models[0].labels)
+        traits = dict(labels.traits)
+        for served in self.models:
+            for name, value in served.values_of(labels.names.values()).items():
+                given, known = traits.get(labels.value_of(name), Traits()), served.traits.get(value, Traits())
+                colour = given.colour or served.colours[served.labels[value]]
+                traits[labels.value_of(name)] = Traits(colour=colour, type=given.type or known.type)
+        return replace(labels, traits=traits)
 
-    def _query(self, period: float) -> dict[str, SeriesInfo]:
-        return {safe_name(info.uid): info for info in self.pacs.series() if info.modality in self.modalities}
+    def _offered(self) -> dict[str, Input]:
+        with self._fetching:
+            return self._listing(time.monotonic() // _SECONDS_BETWEEN_QUERIES)
 
-    def _fetched(self, image_id: str) -> Series:
-        info, folder = self._series()[image_id], self.folder / ".incoming" / "dicom"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        self.pacs.fetch(info, len(self.pacs.instance_uids(info)), folder)
-        first, *others = find_inputs(folder)
-        if others or first.series is None:
-            raise first.error or InputError(
-                "the series holds several volumes; export it, and give that folder as --studies"
-            )
-        return first.series
+    def _query(self, period: float) -> dict[str, Input]:
+        items = []
+        for info in self.pacs.series():
+            if info.modality in self.modalities:
+                version = digest(self._source, info.study_uid, info.patient_id)
+                items.append(Input(info.uid, safe_name(info.uid), "the server", info=info, version=version))
+        return self._by_image_id(items)
+
+    @contextmanager
+    def _opened(self, item: Input) -> Iterator[Series]:
+        assert item.info is not None
+        with TemporaryDirectory(prefix=".fetched-", dir=self.folder) as folder:
+            self.pacs.fetch(item.info, len(self.pacs.instance_uids(item.info)), Path(folder))
+            first, *others = find_inputs(Path(folder))
+            if others or first.series is None:
+                raise first.error or InputError(
+                    "the series holds several volumes; export it, and give that folder as --studies"
+                )
+            yield first.series

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import logging
 import os
+import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -13,12 +14,15 @@ from typing import Any
 from slicewise.label.models import ServedModel
 from slicewise_data.core.errors import SlicewiseError, UsageError, describe
 from slicewise_data.core.files import write_text
-from slicewise_data.core.text import is_url, name_key
+from slicewise_data.core.names import structure_key
+from slicewise_data.core.text import is_url
 
 _log = logging.getLogger(__name__)
 _HOST = "127.0.0.1"
 # These relay requests to the PACS, or make a browser load scripts from the internet.
 _CLOSED_PATHS = ("/proxy", "/ohif", "/docs")
+# In a training process's output: a message of ours in MONAI Label's log format, or a one-line error.
+_OUR_LINE = re.compile(r"\(slicewise[\w.]*:\d+\) - (.*)|^(error: .*)")
 
 
 def serve(
@@ -28,17 +32,8 @@ def serve(
     if not importlib.util.find_spec("monailabel"):
         raise UsageError("MONAI Label is not installed; run: python -m slicewise.label.install")
     output = output.resolve()
-    roots = [ServedModel.of(name, output, labels).source.root for name in models]
-    if len({root.name for root in roots}) < len(roots) or len({*map(name_key, labels)}) < len(labels):
-        raise UsageError("two models, or two labels, have the same name")
-    if is_url(studies):
-        from slicewise_data.dicom.pacs import Pacs
-
-        Pacs(studies).series()
-    elif store or not Path(studies).expanduser().is_dir():
-        raise UsageError(
-            "--store goes with a DICOMweb URL" if store else f"the studies folder {studies} does not exist"
-        )
+    roots = _checked_models(models, output, labels, trust_config)
+    _check_studies(studies, store)
     try:
         listener = socket.create_server((_HOST, port))
     except (OSError, OverflowError) as error:
@@ -59,12 +54,42 @@ def serve(
     # Without it, MONAI Label never starts a training process and reports nothing.
     os.environ.setdefault("PYTHONPATH", str(app_folder))
     (app_folder / "logs").mkdir(exist_ok=True)
-    logging.basicConfig(filename=app_folder / "logs" / "app.log", level=logging.INFO, force=True)
+    logging.basicConfig(filename=app_folder / "logs" / "app.log", encoding="utf-8", level=logging.INFO, force=True)
+    logging.getLogger("task_train").addFilter(_shown_on_console)
 
     import uvicorn
 
     _log.info("Starting MONAI Label. In 3D Slicer, set the server to http://%s:%d", _HOST, port)
     uvicorn.Server(uvicorn.Config(_guarded_app(), log_level="warning")).run([listener])
+
+
+def _checked_models(models: list[str], output: Path, labels: list[str], trust_config: bool) -> list[Path]:
+    """The models' folders. One that could not run is refused now, rather than at the first request."""
+    if len({structure_key(name) for name in labels}) < len(labels):
+        raise UsageError("two labels have the same name")
+    served = [ServedModel.of(name, output, labels, trust_config) for name in models]
+    if len({model.source.root.name.casefold() for model in served}) < len(served):
+        raise UsageError("two models have the same name")
+    return [model.source.root for model in served]
+
+
+def _check_studies(studies: str, store: bool) -> None:
+    if is_url(studies):
+        from slicewise_data.dicom.pacs import Pacs
+
+        Pacs(studies).series()
+    elif store:
+        raise UsageError("--store goes with a DICOMweb URL")
+    elif not Path(studies).expanduser().is_dir():
+        raise UsageError(f"the studies folder {studies} does not exist")
+
+
+def _shown_on_console(record: logging.LogRecord) -> bool:
+    """Slicer shows nothing of what a training process prints, so our own lines are repeated here."""
+    ours = _OUR_LINE.search(record.getMessage())
+    if ours:
+        _log.info("%s", ours[1] or ours[2])
+    return True
 
 
 def _guarded_app() -> Any:
