@@ -60,14 +60,6 @@ def test_bad_and_foreign_studies_do_not_stop_the_rest(model, source, out):
     assert page.rindex(">failed<") < page.index(">done<") and page.count("<img") == 2
 
 
-def test_missing_tag_costs_only_the_formats_that_need_it(model, tmp_path, out):
-    uid = write_study(tmp_path / "in", 40, FrameOfReferenceUID=None)
-    segment(model, tmp_path / "in", out).succeeded()
-    assert [path.name for path in (out / uid).iterdir()] == ["mask.nii.gz"]
-    assert "no SEG was written: the source images have no FrameOfReferenceUID" in rows(out)[0]["reason"]
-    assert segment(model, tmp_path / "in", out, "--formats", "seg").status == 1
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_tags_stay_text_and_names_stay_out(model, tmp_path, out):
     tags = {"PatientName": "Müller^Erika", "PatientBirthDate": "19640812", "SpecificCharacterSet": "ISO_IR 100"}

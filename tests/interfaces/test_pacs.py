@@ -1,13 +1,15 @@
+import json
 import subprocess
 import sys
 import time
 
 import numpy as np
 import pydicom
-from servers import wait_until
+from dicomweb_client import DICOMwebClient
+from servers import Orthanc, wait_until
 from support import rows, slicewise, voxels, write_study
 
-from slicewise_data.dicom import pacs
+from slicewise_data.dicom import pacs, searches
 
 
 def segment(model, orthanc, out, *options):
@@ -30,7 +32,7 @@ def test_results_are_stored_once_under_the_right_study(model, orthanc, export, t
 
 
 def test_queries_page_and_filter(model, orthanc, tmp_path, monkeypatch):
-    monkeypatch.setattr(pacs, "_PAGE", 2)
+    monkeypatch.setattr(searches, "_PAGE", 2)
     late = write_study(tmp_path / "more/late", 33, (72, 72, 8), StudyDate="20240305", SeriesDescription="Late & Venous")
     write_study(tmp_path / "more/mr", 34, (16, 16, 3), Modality="MR", StudyDate="20240306")
     orthanc.upload(tmp_path / "more")
@@ -41,9 +43,25 @@ def test_queries_page_and_filter(model, orthanc, tmp_path, monkeypatch):
         ("--series_description", "& venous"),
         ("--study_date", "20240101-20241231"),
     ):
-        segment(model, orthanc, tmp_path / "out", *options).succeeded()
-        assert [row["input"] for row in rows(tmp_path / "out") if row["status"] != "skipped"] == [late]
-    assert len(rows(tmp_path / "out")) == 2
+        out = tmp_path / options[0]
+        segment(model, orthanc, out, *options, "--min_confidence", 0).succeeded()
+        assert [row["input"] for row in rows(out) if row["status"] != "skipped"] == [late]
+    assert len(rows(out)) == 2
+
+
+def test_a_search_that_orthanc_caps_in_silence_is_completed(tmp_path, monkeypatch):
+    uids = {write_study(tmp_path / "in" / str(seed), seed, (8, 8, 4)) for seed in range(7, 14)}
+    with Orthanc(tmp_path / "orthanc") as server:
+        settings = server.folder / "orthanc.json"
+        limits = {"LimitFindResults": 3, "LimitFindInstances": 2}
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | limits))
+        server.start().upload(tmp_path / "in")
+        for name, value in zip(("USER", "PASSWORD"), server.credentials, strict=True):
+            monkeypatch.setenv(f"SLICEWISE_DICOMWEB_{name}", value)
+        client = pacs.Pacs(server.url)
+        found = client.series()
+        assert len(server.get("dicom-web/series")) < 7 and {info.uid for info in found} == uids
+        assert len(client.instance_uids(found[0])) < client.instance_count(found[0]) == 4
 
 
 def test_batch_finishes_when_the_server_restarts_midway(model, orthanc, tmp_path):
@@ -71,14 +89,15 @@ def test_batch_finishes_when_the_server_restarts_midway(model, orthanc, tmp_path
 
 
 def test_partly_failed_store_is_reported(model, orthanc, tmp_path, monkeypatch):
-    real = pacs.DICOMwebClient.store_instances
+    real = DICOMwebClient.store_instances
 
     def to_another_study(client, datasets):
         return real(client, datasets, "1.2.3" if datasets[0].Modality == "RTSTRUCT" else None)
 
-    monkeypatch.setattr(pacs.DICOMwebClient, "store_instances", to_another_study)
+    monkeypatch.setattr(DICOMwebClient, "store_instances", to_another_study)
     segment(model, orthanc, tmp_path / "out", "--store", "seg,rtstruct").refused("3 failed", status=1)
-    assert all("rtstruct.dcm" in row["reason"] and row["on_server"] == "seg" for row in rows(tmp_path / "out"))
+    for row in rows(tmp_path / "out"):
+        assert "rejected rtstruct.dcm, with reason 0x" in row["reason"] and row["on_server"] == "seg"
 
 
 def test_credentials_reach_no_output(model, orthanc, tmp_path, monkeypatch):

@@ -10,32 +10,36 @@ from slicewise_data.core.volume import Space, Volume
 
 
 def measurement_columns(names: Iterable[str], space: Space) -> list[str]:
+    """Two columns for each structure: its size, then its mean intensity."""
     # Without a spacing there is no volume, only a count.
     size = "volume_ml" if space == "patient" else "pixels"
     return [f"{name}_{measure}" for name in names for measure in (size, "mean_intensity")]
 
 
 def measure(volume: Volume, mask: Structures) -> dict[str, float | None]:
-    """Intensities are those of the first channel."""
-    length = max([int(mask.voxels.max()), *mask.names]) + 1
+    """The figures by column. Each structure counts whole, and intensities are those of the first channel."""
+    length = max([*(int(layer.max()) for layer in mask.layers), *mask.names]) + 1
     counts, sums = np.zeros(length), np.zeros(length)
-    axis = int(np.abs(mask.voxels.strides).argmax())
-    for labels, image in zip(np.moveaxis(mask.voxels, axis, 0), np.moveaxis(volume.voxels[0], axis, 0), strict=True):
-        if abs(labels.strides[0]) < abs(labels.strides[1]):
-            labels, image = labels.T, image.T
-        starts = run_starts(labels := labels.ravel())
-        values, lengths = labels[starts], np.diff(starts, append=len(labels))
-        if len(found := np.flatnonzero(values)):
-            runs, end = slice(found[0], found[-1] + 1), starts[found[-1]] + lengths[found[-1]]
-            counts += np.bincount(values[runs], lengths[runs], length)
-            sums += np.bincount(values[runs], np.add.reduceat(image.ravel()[:end], starts[runs], dtype=float), length)
+    for layer in mask.layers:
+        # Slice by slice, in the order in which the mask lies in memory.
+        axes = np.argsort(np.abs(layer.strides))[::-1]
+        for labels, image in zip(layer.transpose(axes), volume.voxels[0].transpose(axes), strict=True):
+            _add_slice(labels.ravel(), image, counts, sums)
     unit = mask.voxel_ml if volume.space == "patient" else 1
-    figures = [
-        figure
-        for value in mask.names
-        for figure in (
-            round(counts[value] * unit, 4),
-            float(f"{sums[value] / counts[value]:.6g}") if counts[value] else None,
-        )
-    ]
+    figures: list[float | None] = []
+    for value in mask.names:
+        figures.append(round(float(counts[value] * unit), 4))
+        figures.append(float(f"{sums[value] / counts[value]:.6g}") if counts[value] else None)
     return dict(zip(measurement_columns(mask.names.values(), volume.space), figures, strict=True))
+
+
+def _add_slice(labels: np.ndarray, image: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> None:
+    """Add up runs of one value, which are far fewer than voxels, from the first labelled run to the last."""
+    starts = run_starts(labels)
+    values, lengths = labels[starts], np.diff(starts, append=len(labels))
+    found = np.flatnonzero(values)
+    if len(found):
+        runs, end = slice(found[0], found[-1] + 1), starts[found[-1]] + lengths[found[-1]]
+        run_sums = np.add.reduceat(image.ravel()[:end], starts[runs], dtype=float)
+        counts += np.bincount(values[runs], lengths[runs], len(counts))
+        sums += np.bincount(values[runs], run_sums, len(sums))

@@ -14,6 +14,10 @@ from typing import Any
 from slicewise_data.core.errors import InputError, UsageError
 
 PARTIAL_PREFIX = ".partial-"
+# Windows takes these for devices, whatever suffix follows.
+_DEVICE_NAME = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+# File systems allow 255 bytes, and callers add suffixes.
+_LONGEST_NAME_BYTES = 192
 
 
 @contextmanager
@@ -26,15 +30,27 @@ def atomic_path(target: Path) -> Iterator[Path]:
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
-        partial.replace(target)
+        move(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file, replacing `target` and making its folder."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(target)
+    except PermissionError as error:
+        # Windows refuses while a spreadsheet or a viewer has either file open.
+        cause = f"cannot write {target.name}: it is open in another program, or its folder is read-only"
+        raise PermissionError(error.errno, cause) from error
 
 
 def remove_partial_files(folder: Path) -> None:
     """Remove what `atomic_path` leaves when its process is killed."""
     for partial in folder.rglob(f"{PARTIAL_PREFIX}*"):
-        partial.unlink(missing_ok=True)
+        if partial.is_file():
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -51,15 +67,18 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 
 def write_text(target: Path, text: str) -> None:
+    """Write UTF-8, whole or not at all."""
     with atomic_path(target) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(target: Path, content: Any) -> None:
+    """Write indented JSON, whole or not at all."""
     write_text(target, json.dumps(content, indent=2) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """The content of a JSON file. A malformed one is an `InputError`."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
@@ -67,6 +86,8 @@ def read_json(path: Path) -> Any:
 
 
 def write_csv(target: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write a table in UTF-8, whole or not at all. A cell that a row lacks is empty."""
+
     def inert(cell: Any) -> Any:
         # A spreadsheet runs a cell that starts with one of these as a formula.
         return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
@@ -81,6 +102,7 @@ def write_csv(target: Path, columns: Sequence[str], rows: Iterable[Mapping[str, 
 
 
 def is_hidden(name: str) -> bool:
+    """Whether a file or folder of this name belongs to a system or a tool, not to the user."""
     return name.startswith(".") or name == "__MACOSX"
 
 
@@ -102,10 +124,12 @@ def walk(
 
 
 def digest(*parts: Any) -> str:
+    """24 hex digits that stand for these values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
 def content_digest(path: Path) -> str:
+    """24 hex digits that stand for a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
@@ -118,4 +142,7 @@ def stamp(paths: Iterable[Path]) -> str:
 def safe_name(text: str) -> str:
     """`text` as one path component. A name that had to change gets a hash, so different texts stay different."""
     cleaned = re.sub(r"[^\w.+-]", "_", text).strip(".")[:96]
+    cleaned = cleaned.encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore")
+    if _DEVICE_NAME.match(cleaned):
+        cleaned = f"_{cleaned}"
     return cleaned if cleaned and cleaned == text else f"{cleaned}_{digest(text)[:8]}"

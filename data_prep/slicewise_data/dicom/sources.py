@@ -14,6 +14,7 @@ from pydicom import Dataset, uid
 from slicewise_data.core import limits
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.files import is_hidden, stamp
+from slicewise_data.core.privacy import impersonal_name
 
 HEAD_BYTES = 132
 # Without a preamble, a file starts with an element of group 2 or 8.
@@ -23,21 +24,31 @@ _ZIP_START = b"PK\x03\x04"
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """A file, or a member of the zip at `path`. Its `str` is the real path, which is for the console only."""
+
     path: Path
     member: str | None = None
     size: int = 0
 
     @property
     def name(self) -> str:
+        """What messages call it: its file name, unless that may be a patient's."""
+        return impersonal_name(self.real_name)
+
+    @property
+    def real_name(self) -> str:
+        """Its file name."""
         return PurePosixPath(self.member).name if self.member else self.path.name
 
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
 
     def open(self) -> IO[bytes]:
+        """Its bytes, as a file that can seek."""
         return _archive(self.path, stamp([self.path])).open(self.member) if self.member else self.path.open("rb")
 
     def read(self) -> Dataset:
+        """The whole object, with a transfer syntax even where the file states none."""
         with self.open() as file:
             dataset = pydicom.dcmread(io.BytesIO(file.read()) if self.member else file, force=True)
         if "TransferSyntaxUID" not in dataset.file_meta:
@@ -48,14 +59,17 @@ class Source:
 
 
 def has_preamble(head: bytes) -> bool:
+    """Whether a file's first `HEAD_BYTES` say that it is DICOM."""
     return head[128:132] == b"DICM"
 
 
 def may_be_dicom(head: bytes) -> bool:
+    """Whether a file starts like DICOM, with or without a preamble."""
     return has_preamble(head) or head[:2] in _BARE_STARTS
 
 
 def is_zip(head: bytes) -> bool:
+    """Whether a file starts like a zip."""
     return head.startswith(_ZIP_START) and not has_preamble(head)
 
 
