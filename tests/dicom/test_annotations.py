@@ -82,6 +82,8 @@ def test_the_approved_structure_set_counts_else_the_newest(folder, images):
     save(folder, version(images, 3, "20240109", "REJECTED"), structure_set(images, {}, StructureSetDate="20240110"))
     labels, reason = outcome(folder)
     assert labels == {"draft": [1]} and "took the labels from 014.dcm (unapproved, made 2024-01-05" in reason
+    checked = slicewise("check", folder)
+    assert "took the labels from 014.dcm" in checked.out + checked.err
     labels, reason = outcome(save(folder, version(images, 4, "20240101", "APPROVED")))
     assert labels == {"liver": [4]} and "from 018.dcm (approved" in reason and "left out 014.dcm" in reason
 
@@ -154,6 +156,15 @@ def test_each_roi_goes_to_the_series_in_its_frame_of_reference(folder, images):
     }
 
 
+def test_a_stale_frame_of_reference_is_passed_over_unless_another_series_has_it(folder, images):
+    other, contours = slices(), structure_set(images, {"liver": [square(4)]})
+    contours.StructureSetROISequence[0].ReferencedFrameOfReferenceUID = other[0].FrameOfReferenceUID
+    labels, reason = outcome(save(folder, contours))
+    assert labels == {"liver": [2]} and "despite another FrameOfReferenceUID" in reason
+    _, table, output = converted(save(folder, *other))
+    assert [row["input"] for row in table if labels_of(output, row)] == [other[0].SeriesInstanceUID]
+
+
 def test_labels_go_to_the_phase_that_they_were_drawn_on(folder, images):
     late, drawn = slices(AcquisitionNumber=2, **identity_of(images[0])), square(4)
     drawn.ContourImageSequence = [reference(late[2])]
@@ -182,6 +193,8 @@ def test_labels_that_fit_no_series_are_a_reported_problem(folder, images, kind):
         ("Smith^John", ["GTV", "GTV (Smith)", "JohnSmith"], ["GTV", "GTV (1)", "ROI 2"]),
         ("Lung^Phantom", ["Lung_L", "LUNGS", "Phantom"], None),
         ("HEAD^NECK-01", ["Femur_Head_L", "Neck nodes", "PTV-01"], None),
+        ("Smith=山田^太郎", ["liversmith", "GTV山田"], ["liver", "GTV"]),
+        ("Test^Patient", ["Patient", "Testis_L", "Intestine"], None),
         ("Andi^Li", ["Mandible", "Liver", "Lips"], None),
     ],
 )

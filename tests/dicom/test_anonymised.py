@@ -64,6 +64,12 @@ def test_invalid_values_cost_no_result(tmp_path, content):
     assert [result.StudyDate for result in valid_results(edited(tmp_path, change))] == ["", ""]
 
 
+@pytest.mark.parametrize("keyword", ["RescaleSlope", "RescaleIntercept", "PixelSpacing", "ImagePositionPatient"])
+def test_invalid_values_that_the_volume_needs_are_refused(tmp_path, keyword):
+    status, (row,), _ = converted(edited(tmp_path / "in", lambda image, _: spoil(image, keyword, b"c0ffee")))
+    assert status == 1 and "000.dcm" in row["reason"]
+
+
 def test_valid_and_old_fashioned_values_are_kept(tmp_path):
     def change(image, _):
         image.update({"PatientName": "Yamada^Tarou=山田^太郎", "PatientSex": "M"})

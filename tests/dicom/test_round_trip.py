@@ -46,7 +46,7 @@ def test_random_overlapping_structures_on_random_grids_come_back_unchanged(tmp_p
     write(DerivedMask(series, labels, Producer("1", "test")), tmp_path / "result.dcm")
 
     back = read_labels(only_series(tmp_path))
-    assert back.names == labels.names and not back.notes
+    assert back.names == labels.names and len(back.notes) == 1 and "drawn by a slicewise model" in back.notes[0]
     for value, name in back.names.items():
         assert np.array_equal(back[value], masks[name])
         assert back.traits[value].colour == traits[name].colour

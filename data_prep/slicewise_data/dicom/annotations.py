@@ -33,7 +33,7 @@ class _File:
         source = self.annotation.source
         with self.naming_errors():
             if self.annotation.modality == "RTSTRUCT":
-                drawings = read_rtstruct(source.read(), self.series, self.annotation.is_ours)
+                drawings = read_rtstruct(source.read(), self.annotation, self.series)
             else:
                 drawings = read_seg(source.read(), source, self.series)
         patients = (self.series.info.patient, self.annotation.info.patient)
@@ -112,7 +112,7 @@ def _chosen(files: list[_File], wanted: Collection[str] | None) -> tuple[list[_F
             notes.append(f"left out {file.name} ({file.annotation.standing}), {reason}")
         else:
             chosen.append(file)
-    if len(files) > 1 and chosen:
+    if chosen and (len(files) > 1 or chosen[0].annotation.is_our_result):
         taken = " and ".join(f"{file.name} ({file.annotation.standing})" for file in chosen)
         notes.insert(0, f"took the labels from {taken}")
     return chosen, notes

@@ -37,7 +37,7 @@ class Linker:
         if not volumes:
             volumes, link = self._by_other_means(annotation)
         for volume in volumes:
-            volume.annotations.append(replace(annotation, link=link))
+            self._add(annotation, volume, link)
         # Each ROI has its own frame of reference, so some may belong to another series.
         covered = {frame for volume in volumes for frame in _frames_of_reference(volume)}
         if annotation.frames_of_reference & covered:
@@ -45,7 +45,11 @@ class Linker:
                 others = self._in_frames(annotation, [frame])
                 others = [one for one in others if usable(one.info.uid, "series") in annotation.series_uids] or others
                 if len(others) == 1:
-                    others[0].annotations.append(replace(annotation, link=_BY_FRAME))
+                    self._add(annotation, others[0], _BY_FRAME)
+
+    def _add(self, annotation: Annotation, volume: Series, link: str) -> None:
+        elsewhere = (annotation.frames_of_reference & self._by_frame_of_reference.keys()) - _frames_of_reference(volume)
+        volume.annotations.append(replace(annotation, link=link, frames_elsewhere=frozenset(elsewhere)))
 
     def _by_series_or_images(self, annotation: Annotation) -> list[Series]:
         volumes = _found(self._by_uid, annotation.series_uids)

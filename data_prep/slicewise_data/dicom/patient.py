@@ -5,21 +5,19 @@ import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
-from slicewise_data.core.anatomy import anatomy_of
+from slicewise_data.core.names import plain_term
+from slicewise_data.core.organs import ORGANS
 
-# Test patients and pseudonyms are named with such words, and structures need them. Organs with a code count too.
-_CONTOURING_WORDS = frozenset(
-    """
-    abdomen air anal anterior anus arm artery atrium avoid bag ball base bed body bolus bone bones boost bowel brachial
-    bronchus bulb canal cancer cauda cavity chest chiasm cochlea cord couch ct ctv cyst dose duct ear edema external eye
-    fat femoral foot gland glands gtv gy hand head heads high hip hn inferior insert itv knee left leg lens lesion level
-    lip lips ln lobe low lower lt lymph marker marrow mass met mid middle mr mri muscle neck nerve node nodes nodule oar
-    optic oral organ outline pelvis penile pet phantom pituitary plexus posterior primary prv ptv retina rib ribs right
-    ring roi rt sacrum seminal sigmoid skin skull spinal spine stem submandibular superior table target temporal thorax
-    tissue tongue total tumor tumour upper urethra vein ventricle vertebra vesicles vessel wall water whole
-    auge blase coeur foie hart herz hirn leber lever lunge magen milz niere rate rein
-    """.split()  # noqa: SIM905
-)
+# Test patients and pseudonyms are named with such words, and structures need them.
+_OTHER_WORDS = """
+    abdomen air arm avoid ball base bed bolus bones boost cancer couch ct ctv cyst dose duct edema fat foot glands gtv
+    gy hand heads high hip hn insert itv knee left leg lesion level ln low lt lymph marker marrow mass met mr mri muscle
+    neck node nodes nodule oar organ pelvis pet phantom posterior primary prv ptv rib ribs right ring roi rt skin skull
+    spine table target thorax tissue total tumor tumour ventricle vertebra vessel water
+    auge blase coeur foie herz hirn leber lunge magen milz niere
+"""
+_ORGAN_WORDS = " ".join(f"{organ.meaning} {organ.spellings}" for organ in ORGANS)
+_CONTOURING_WORDS = frozenset(re.findall(r"[a-z]+", f"{_OTHER_WORDS} {_ORGAN_WORDS}".lower()))
 _SEPARATORS = r"[\s_^,.;:/-]"
 # Between a letter and anything else, or between the words of `GtvSmith` or `GTVSmith`.
 _EDGE = r"(?:(?<![^\W\d_])|(?![^\W\d_])|(?-i:(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])))"
@@ -52,11 +50,10 @@ class Patient:
         if len(self.id) > 4 and not _is_contouring_word(self.id):
             private.append(rf"(?<![^\W_]){re.escape(self.id)}(?![^\W_])")
         if parts:
-            # Whole words only, so that Mrs Andi keeps her mandible, but also as in `gtvsmith` and `johnsmith`.
-            any_part = "|".join(map(re.escape, parts))
-            long_part = "|".join(re.escape(part) for part in parts if len(part) > 3) or "(?!)"
-            private.append(rf"{_EDGE}(?:{any_part})+{_EDGE}|(?<=[cgip]tv)(?:{long_part})+{_EDGE}")
-            private.append(rf"{_EDGE}(?:{long_part})+(?=[cgip]tv)")
+            # Whole words, so that Mrs Andi keeps her mandible, and also as in `gtvwang` and `johnsmith`.
+            any_part = f"(?:{'|'.join(map(re.escape, parts))})+"
+            private += [f"(?:{_EDGE}|(?<=[cgip]tv)){any_part}(?:{_EDGE}|(?=[cgip]tv))"]
+            private += [re.escape(part) for part in parts if _is_unmistakable(part)]
         if not private:
             return name
         pattern = rf"{_SEPARATORS}*(?:{'|'.join(private)})"
@@ -98,4 +95,12 @@ def _words(text: str) -> list[str]:
 
 def _is_contouring_word(word: str) -> bool:
     letters = word.lower().rstrip("0123456789")
-    return letters in _CONTOURING_WORDS or anatomy_of(letters) is not None
+    term = plain_term(letters)
+    return letters in _CONTOURING_WORDS or bool(term and term.organ)
+
+
+def _is_unmistakable(part: str) -> bool:
+    """Whether a part of a name can be struck even from within another word."""
+    # Chinese and Japanese have no letter case, and no spaces between words.
+    is_long = len(part) > 4 or part.upper() == part
+    return is_long and not any(part in word for word in _CONTOURING_WORDS)

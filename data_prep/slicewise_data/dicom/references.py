@@ -38,6 +38,8 @@ class Annotation:
     is_our_result: bool
     # How it was matched to a series, if the user should know.
     link: str = field(default="", compare=False)
+    # Those of its frames of reference in which only other series lie.
+    frames_elsewhere: frozenset[str] = field(default=frozenset(), compare=False)
 
     @classmethod
     def of(cls, header: Dataset, source: Source, info: SeriesInfo) -> Annotation:
@@ -78,7 +80,9 @@ class Annotation:
         """Its rank in words."""
         made = self.made
         when = f"made {made[:4]}-{made[4:6]}-{made[6:8]} {made[8:10]}:{made[10:12]}" if made else "undated"
-        return ", ".join(filter(None, ["by slicewise" if self.is_our_result else self.approval.lower(), when]))
+        return ", ".join(
+            filter(None, ["drawn by a slicewise model" if self.is_our_result else self.approval.lower(), when])
+        )
 
     def images(self) -> tuple[set[ImageReference], set[ImageReference]]:
         """The images that contours or frames refer to, and those that the file lists as a whole. Reads the file."""

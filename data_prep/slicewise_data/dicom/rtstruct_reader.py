@@ -13,7 +13,7 @@ from slicewise_data.core.volume import LPS_TO_RAS
 from slicewise_data.dicom.attributes import as_length, text_of, value_of
 from slicewise_data.dicom.contour_stacks import ContourStack, stacks_of
 from slicewise_data.dicom.drawings import OUTSIDE, Drawing
-from slicewise_data.dicom.references import frames_of_reference_by_series
+from slicewise_data.dicom.references import Annotation, frames_of_reference_by_series
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.slabs import Slabs
 from slicewise_data.dicom.stacks import heights
@@ -47,42 +47,45 @@ class _Roi:
         return any(frame.sop_uid in uids for frame in self.series.frames)
 
 
-def read_rtstruct(dataset: Dataset, series: Series, is_ours: bool) -> list[Drawing]:
-    """Every ROI. Those of a file that `is_ours` are exact on each slice, so their gaps are meant."""
+def read_rtstruct(dataset: Dataset, annotation: Annotation, series: Series) -> list[Drawing]:
+    """Every ROI. Those that slicewise wrote are exact on each slice, so their gaps are meant."""
     stored = {roi.ReferencedROINumber: roi for roi in dataset.get("ROIContourSequence", [])}
     types = {
         value_of(observation, "ReferencedROINumber"): text_of(observation, "RTROIInterpretedType").upper()
         for observation in dataset.get("RTROIObservationsSequence", [])
     }
     declared = {roi.ROINumber: roi for roi in dataset.StructureSetROISequence}
-    foreign = _foreign_frames_of_reference(dataset, series)
+    listed = frames_of_reference_by_series(dataset)
+    used = set(map(_frame_of_reference, declared.values())) - {""}
+    foreign = used - _own_frames_of_reference(series, listed)
+    # Anonymisers often replace the UID everywhere but in the ROIs, which then all name one that nothing else does.
+    is_stale = len(used) == 1 and len(listed) <= 1 and not used & annotation.frames_elsewhere
     drawings, rois = [], list[_Roi]()
     for number in declared | stored:
         header, roi = declared.get(number, Dataset()), _Roi(stored.get(number, Dataset()), series)
         traits = Traits(colour=_colour(roi.stored), type=types.get(number) or None)
         drawing = Drawing(text_of(header, "ROIName"), number, traits, None)
-        if _frame_of_reference(header) in foreign:
+        if _frame_of_reference(header) in foreign and not is_stale:
             drawing.remarks.append("left out, for lying in another frame of reference")
         elif not any(map(_encloses_an_area, roi.stored.get("ContourSequence") or [])):
             drawing.remarks.append("left out, for having no contour that encloses an area")
         else:
             rois.append(roi)
-            drawing.draw = partial(_draw, roi, rois, is_ours)
+            drawing.draw = partial(_draw, roi, rois, annotation.is_ours)
+            if foreign and is_stale:
+                drawing.remarks.append(
+                    "placed on the series that the file refers to, despite another FrameOfReferenceUID"
+                )
         drawings.append(drawing)
     return drawings
 
 
-def _foreign_frames_of_reference(dataset: Dataset, series: Series) -> set[str]:
-    """Those of the ROIs' frames of reference in which the series does not lie."""
-    listed = frames_of_reference_by_series(dataset)
+def _own_frames_of_reference(series: Series, listed: dict[str, set[str]]) -> set[str]:
+    """The series' frames of reference, or else those under which the file lists the series."""
     own = {usable(frame.frame_of_reference, "frame") for frame in series.frames} - {""}
-    if not own & listed.keys():
-        own |= {frame for frame, uids in listed.items() if usable(series.info.uid, "series") in uids}
-    used = set(map(_frame_of_reference, dataset.StructureSetROISequence)) - {""}
-    # Anonymisers often replace the UID everywhere but in the ROIs, which then all name one that is not listed.
-    if len(used) == 1 and len(listed) <= 1:
-        return set()
-    return used - own
+    if own & listed.keys():
+        return own
+    return own | {frame for frame, uids in listed.items() if usable(series.info.uid, "series") in uids}
 
 
 def _frame_of_reference(roi: Dataset) -> str:

@@ -3,7 +3,7 @@
 import re
 
 from pydicom import Dataset
-from pydicom.datadict import keyword_for_tag
+from pydicom.datadict import keyword_for_tag, tag_for_keyword
 
 from slicewise_data.dicom.attributes import as_text, text_of, value_of
 
@@ -34,15 +34,14 @@ _PRIVATE = {
     "SIEMENS": {"VendorBValue": (0x0019, 0x100C), "VendorDirection": (0x0019, 0x100E)},
     "PHILIPS": {"VendorBValue": (0x2001, 0x1003)},
 }
-_WANTED = frozenset(SEPARATING_TAGS)
+_KEYWORDS = {tag_for_keyword(keyword): keyword for keyword in SEPARATING_TAGS if not keyword.startswith("Vendor")}
 # Every frame has these groups, which are slow to parse and hold none of the tags.
 _PASSED_OVER = {"PlanePositionSequence", "PlaneOrientationSequence", "DerivationImageSequence", "FrameVOILUTSequence"}
-_STANDARD = [keyword for keyword in SEPARATING_TAGS if not keyword.startswith("Vendor")]
 
 
 def values_in_file(header: Dataset) -> dict[str, str]:
     """The separating values that all frames of an image share."""
-    values = {keyword: text_of(header, keyword) for keyword in _STANDARD}
+    values = {_KEYWORDS[tag]: text_of(header, _KEYWORDS[tag]) for tag in _KEYWORDS.keys() & map(int, header.keys())}
     vendor = re.split(r"\W", text_of(header, "Manufacturer").upper())[0]
     for name, tag in _PRIVATE.get(vendor, {}).items():
         values[name] = as_text(value_of(header, tag))
@@ -58,7 +57,7 @@ def values_in_groups(groups: Dataset) -> dict[str, str]:
     values = {}
     for tag in list(groups.keys()):
         keyword = keyword_for_tag(tag)
-        if keyword in _WANTED:
+        if int(tag) in _KEYWORDS:
             values[keyword] = text_of(groups, keyword)
         elif keyword.endswith("Sequence") and keyword not in _PASSED_OVER:
             for inner in groups[tag].value[:1]:

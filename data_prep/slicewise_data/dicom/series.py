@@ -12,7 +12,7 @@ from pydicom.pixels import apply_modality_lut, get_decoder
 
 from slicewise_data.core.errors import InputError, describe
 from slicewise_data.core.volume import AIR_HU, Volume
-from slicewise_data.dicom.attributes import frame_value
+from slicewise_data.dicom.attributes import frame_value, value_of
 from slicewise_data.dicom.headers import Frame, SeriesInfo
 from slicewise_data.dicom.isolated import IsolatedDecoder
 from slicewise_data.dicom.placement import Placement
@@ -105,7 +105,8 @@ def _rescaled(stored: np.ndarray, dataset: Dataset, index: int | None, is_ct: bo
         values = np.add(stored, int(intercept), dtype=kind, casting="unsafe")
     else:
         values = stored * slope + intercept
-    if isinstance(padding := dataset.get("PixelPaddingValue"), int):
+    padding = value_of(dataset, "PixelPaddingValue")
+    if isinstance(padding, int):
         # Some scanners write a negative padding value as unsigned; the cast undoes that.
         low, high = np.sort(np.array([padding, dataset.get("PixelPaddingRangeLimit") or padding]).astype(stored.dtype))
         padded = (stored >= low) & (stored <= high)

@@ -137,7 +137,7 @@ def _split(stack: Stack, modality: str) -> list[Stack]:
         separates = len(parts) <= repeats and all(part.repeats < repeats for part in parts)
         if separates or (repeats == 1 and _are_interleaved_volumes(stack, parts, tag, modality)):
             return [piece for part in parts for piece in _split(part, modality)]
-    return _split_unequally(stack, modality)
+    return [stack] if stack.is_even else _split_unequally(stack, modality)
 
 
 def _split_unequally(stack: Stack, modality: str) -> list[Stack]:
@@ -165,7 +165,7 @@ def _by_value(stack: Stack, number: int) -> dict[str, list[Frame]]:
 def _parts(stack: Stack, tag: str, groups: dict[str, list[Frame]]) -> list[Stack]:
     prefix = f"{stack.part}_" if stack.part else ""
     return [
-        Stack(_in_order(groups[value]), f"{prefix}{tag}-{number if tag in TEXT_TAGS else value}")
+        Stack(tuple(groups[value]), f"{prefix}{tag}-{number if tag in TEXT_TAGS else value}")
         for number, value in enumerate(sorted(groups), start=1)
     ]
 
@@ -173,20 +173,19 @@ def _parts(stack: Stack, tag: str, groups: dict[str, list[Frame]]) -> list[Stack
 def _joined_passes(passes: dict[str, list[Frame]]) -> dict[str, list[Frame]]:
     """A pass that starts where the one before ended continues its volume, which is named after its first pass."""
     volumes: dict[str, list[Frame]] = {}
-    current: list[Frame] = []
+    name, low, high, step = "", 0.0, 0.0, 0.0
+    normal = normal_of(next(iter(passes.values()))[0])
     for value in sorted(passes, key=lambda value: (len(value), value)):
-        if not current or not _continues(current, passes[value]):
-            current = volumes[value] = []
-        current += passes[value]
-    return volumes
-
-
-def _continues(volume: Sequence[Frame], following: Sequence[Frame]) -> bool:
-    normal = normal_of(volume[0])
-    one, other = (np.sort(np.array([frame.position for frame in part]) @ normal) for part in (volume, following))
-    gap = max(other[0] - one[-1], one[0] - other[-1])
-    steps = np.concatenate([np.diff(one), np.diff(other)])
-    return gap > _SAME_POSITION_MM and (not len(steps) or gap < 1.5 * steps.max())
+        levels = np.array([frame.position for frame in passes[value]]) @ normal
+        own_step = np.diff(levels).max(initial=0)
+        gap, step = max(levels[0] - high, low - levels[-1]), max(step, own_step)
+        # Passes of one slice each show no step.
+        if volumes and gap > _SAME_POSITION_MM and (not step or gap < 1.5 * step):
+            low, high = min(low, levels[0]), max(high, levels[-1])
+        else:
+            name, low, high, step = value, levels[0], levels[-1], own_step
+        volumes.setdefault(name, []).extend(passes[value])
+    return {name: list(_in_order(frames)) for name, frames in volumes.items()}
 
 
 def _by_time_rank(stack: Stack, number: int) -> dict[str, list[Frame]]:
