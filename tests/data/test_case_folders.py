@@ -5,10 +5,10 @@ from os.path import normpath
 
 import numpy as np
 import pytest
-from support import save_nifti, slicewise, small_case
+from support import save_nifti, slicewise, small_case, write_annotated
 
 from slicewise_data import formats
-from slicewise_data.core.structures import Structures
+from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.datasets import open_dataset, phantom
 from slicewise_data.datasets.survey import read_as, survey
 
@@ -152,3 +152,20 @@ def test_ignore_works_in_every_description(labels, listed, tmp_path):
     nnunet(tmp_path, labels, ORGAN + 255 * NODE, listed)
     assert structures(tmp_path) == expected(organ=ORGAN)
     assert np.array_equal(open_dataset(tmp_path).cases[0].read(None)[1].ignored, NODE)
+
+
+def test_what_convert_writes_reads_as_its_dicom_does(tmp_path):
+    for seed, names in enumerate((["cord", "cord +3mm", "a/b"], ["body", "cord"])):
+        volume, labels = small_case(seed)
+        masks = [(name, (labels.voxels > 0) & (labels.voxels <= 4 - number)) for number, name in enumerate(names)]
+        drawn = Structures.from_masks(masks, labels.shape, labels.affine, {"cord": Traits(colour=(9, 8, 7))})
+        write_annotated(tmp_path / f"in/{seed}", volume, drawn, seed)
+    slicewise("convert", tmp_path / "in", "--output_dir", tmp_path / "out", "--slices", "png").succeeded()
+    originals = {case.name: case for case in open_dataset(tmp_path / "in").cases}
+    cases = open_dataset(tmp_path / "out").cases
+    assert {case.name: case.patient for case in cases} == {name: case.patient for name, case in originals.items()}
+    for case in cases:
+        found, original = case.read(None)[1], originals[case.name].read(None)[1]
+        assert found.names == original.names and len(found.layers) > 1
+        assert found.colour_of(found.value_of("cord")) == (9, 8, 7)
+        assert all(np.array_equal(found[value], original[value]) for value in found.names)

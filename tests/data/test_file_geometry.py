@@ -249,3 +249,11 @@ def test_errors_name_the_file_and_not_its_folder(suffix, content, tmp_path):
     with pytest.raises(InputError, match=path.name) as caught:
         read_volume(path)
     assert "Jane" not in str(caught.value) and "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("content", ["{", '{"training": 3}', '{"training": [{"image": "a.nii", "label": "b.nii"}]}'])
+def test_errors_in_a_description_name_no_folder(content, tmp_path):
+    (root := tmp_path / "Doe_Jane").mkdir()
+    (root / "dataset.json").write_text(content)
+    result = slicewise("check", root, "--output_dir", tmp_path / "out")
+    assert result.status == 1 and result.err.strip() and "Jane" not in result.err

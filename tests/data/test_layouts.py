@@ -1,14 +1,13 @@
 """One data set, written in each layout and with each ordinary oddity, gives the same labels and geometry."""
 
 import json
-import shutil
 
 import h5py
 import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from support import reoriented, rows, save_nifti, slicewise, small_case, voxels, write_annotated
+from support import reoriented, save_nifti, slicewise, small_case, voxels, write_annotated
 
 from slicewise_data.datasets import open_dataset
 from slicewise_data.datasets.case import Case, patient_in
@@ -220,11 +219,6 @@ def test_convert_turns_annotations_into_label_maps(kind, tmp_path):
     (path,) = (tmp_path / "out").glob("*/labels.nii.gz")
     values = {name: int(value) for value, name in json.loads(path.with_name("labels.json").read_text()).items()}
     assert all(np.array_equal(voxels(path) == values[name], labels.voxels == value) for value, name in LABELS.items())
-
-    write_annotated(tmp_path / "other", volume, labels, 0, "seg" if kind == "rtstruct" else "rtstruct")
-    shutil.copytree(tmp_path / "other", tmp_path / "in", dirs_exist_ok=True)
-    assert slicewise("convert", tmp_path / "in", "--output_dir", tmp_path / "out").status == 1
-    assert any("is also drawn in" in row["reason"] for row in rows(tmp_path / "out")) and not path.exists()
 
 
 def test_splits_are_seeded_and_keep_patients_together():

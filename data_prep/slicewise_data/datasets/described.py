@@ -31,7 +31,8 @@ _LINES_BEFORE_HEADER = 50
 
 def from_json(path: Path, legend: Legend) -> Dataset:
     """A Decathlon or nnU-Net description, or a MONAI datalist."""
-    content = read_json(path)
+    with formats.reading(path):
+        content = read_json(path)
     try:
         return _from_description({"training": content} if isinstance(content, list) else content, path.parent, legend)
     except (AttributeError, TypeError, ValueError) as error:

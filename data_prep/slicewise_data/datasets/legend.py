@@ -1,6 +1,7 @@
 """What the values in a data set's label files stand for."""
 
 import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -64,9 +65,7 @@ class Legend:
             labels = replace(labels, layers=[np.where(ignored, 0, labels.voxels)], ignored=ignored)
         if self.regions:
             _check_declared(labels, {value for values in self.regions.values() for value in values}, path)
-            masks = ((name, np.isin(labels.voxels, values)) for name, values in self.regions.items())
-            regions = Structures.from_masks(masks, labels.shape, labels.affine)
-            return replace(labels, layers=regions.layers, names=regions.names, traits={})
+            return as_regions(labels, self.regions)
         if self.names:
             _check_declared(labels, set(self.names), path)
             return replace(labels, names=self.names)
@@ -83,6 +82,13 @@ class Legend:
             if name_key(self.colour_names[colour]) != "background":
                 names[value] = self.colour_names[colour]
         return labels.renumbered({value: value for value in names}, names)
+
+
+def as_regions(labels: Structures, regions: Mapping[str, Sequence[int]]) -> Structures:
+    """A plain label map as one whole structure for each region, which is the union of some of its values."""
+    masks = ((name, np.isin(labels.voxels, values)) for name, values in regions.items())
+    found = Structures.from_masks(masks, labels.shape, labels.affine)
+    return replace(labels, layers=found.layers, names=found.names, traits={})
 
 
 def read_colour_names(path: Path) -> dict[Colour, str]:

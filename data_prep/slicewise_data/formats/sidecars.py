@@ -11,6 +11,7 @@ from slicewise_data.core.errors import InputError
 from slicewise_data.core.files import read_json, write_json
 from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.formats.dispatch import write_labels
+from slicewise_data.formats.failures import reading
 from slicewise_data.formats.label_maps import every_name
 
 # The name under which `write_traits`' file is looked for, beside labels.json.
@@ -58,9 +59,11 @@ def write_traits(labels: Structures, path: Path) -> None:
 
 def read_traits(path: Path) -> dict[str, Traits]:
     """What `write_traits` saved, by name."""
+    with reading(path):
+        content = read_json(path)
     traits = {}
     try:
-        for name, entry in read_json(path).items():
+        for name, entry in content.items():
             colour = None
             if entry.get("colour"):
                 red, green, blue = bytes(entry["colour"])
@@ -74,11 +77,13 @@ def read_traits(path: Path) -> dict[str, Traits]:
 
 def read_names(path: Path) -> dict[int, str]:
     """The names in a labels.json, which maps each value to its name. The background is left out."""
+    with reading(path):
+        content = read_json(path)
     try:
-        names = {int(value): name.strip() for value, name in read_json(path).items()}
+        names = {int(value): name.strip() for value, name in content.items()}
     except (AttributeError, ValueError) as error:
         raise InputError(f'{path.name} should name each value, as in {{"1": "liver"}}') from error
-    return {value: name for value, name in names.items() if value > 0}
+    return {value: name or f"label_{value}" for value, name in sorted(names.items()) if value > 0}
 
 
 def _safe_stem(name: str) -> str:
