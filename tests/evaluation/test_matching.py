@@ -136,3 +136,15 @@ def test_masks_in_another_numbering_are_refused(dataset, tmp_path):
     write_json(tmp_path / "masks/labels.json", {1: "Spleen", 2: "Liver", 3: "Kidney_R", 4: "Kidney_L"})
     evaluate(tmp_path / "masks", dataset, tmp_path / "out").succeeded()
     assert list(scores(tmp_path / "out").values()) == [1] * 4
+
+
+def test_nameless_masks_for_regions_are_read_as_the_labels_are(tmp_path):
+    image, labels = small_case(0)
+    save_nifti(image.voxels[0], image.affine, tmp_path / "data/imagesTr/a_0000.nii.gz")
+    save_nifti(labels.voxels, image.affine, tmp_path / "data/labelsTr/a.nii.gz")
+    regions = {"background": 0, "organs": [1, 2, 3, 4], "kidneys": [3, 4]}
+    description = {"channel_names": {0: "CT"}, "labels": regions, "regions_class_order": [1, 3]}
+    write_json(tmp_path / "data/dataset.json", description | {"file_ending": ".nii.gz"})
+    save_nifti(labels.voxels.clip(0, 2), image.affine, tmp_path / "masks/a.nii.gz")
+    evaluate(tmp_path / "masks", tmp_path / "data", tmp_path).succeeded()
+    assert scores(tmp_path) == {"organs": 1, "kidneys": 0}

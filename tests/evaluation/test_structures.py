@@ -168,7 +168,8 @@ def test_notes_of_the_readers_are_grouped():
         case.read(None)[1].notes.append(f"{case.name}.nii.gz was moved by {number}.5 mm")
     assert survey(dataset).notes() == [
         "A folder was left out.",
-        "In case_0: case_0.nii.gz was moved by 0.5 mm. Likewise in case_1, case_2, case_3, case_4, case_5 and 2 more.",
+        "In case_0: case_0.nii.gz was moved by 0.5 mm. "
+        "Likewise in case_1, case_2, case_3, case_4, case_5, case_6 and 1 more.",
     ]
 
 

@@ -33,7 +33,9 @@ class CaseScores:
     # Why it has no mask.
     error: str = ""
     picture: bytes | None = None
+    # On how it was scored, and on how its mask was read.
     notes: list[str] = field(default_factory=list)
+    mask_notes: list[str] = field(default_factory=list)
     # The labels that the mask's maker cannot find, and the mask's structures that are no label.
     unknown: list[str] = field(default_factory=list)
     extra: list[str] = field(default_factory=list)
@@ -58,15 +60,16 @@ def score_case(case: Case, predictions: Predictions, scored: Scored, tolerance: 
     image, truth = read_as(case, scored.labels, scored.traits)
     scores = CaseScores(case.name)
     try:
-        prediction = predictions.of(case, image, scored.labels, scored.traits)
+        prediction = scored.in_regions(predictions.of(case, image, scored.labels, scored.traits))
     except (SlicewiseError, OSError) as error:
         prediction = Prediction(Structures(np.zeros(image.shape, np.uint8), image.affine), has_own_values=False)
         scores.error = describe(error)
     mask, own_values = prediction.mask, scored.values_in(prediction)
     # A file that names its structures may name none of these. A label map has them all, if only as absent.
-    is_silent = not scored.surveyed.fixed_values and not scored.surveyed.readings[case.name].names
+    if not scored.surveyed.fixed_values and not scored.surveyed.readings[case.name].names:
+        truth.names = {}
     rows = {}
-    for value, probabilities in _with_probabilities(truth, prediction, own_values) if not is_silent else ():
+    for value, probabilities in _with_probabilities(truth, prediction, own_values):
         box, drawn, found = pair_of(truth, mask, value, own_values, prediction.is_flat)
         figures = score_structure(
             drawn, found, image.spacing, tolerance, truth.ignored, probabilities, (box, image.shape)
@@ -92,7 +95,7 @@ def _describe_matching(
     scored: Scored,
 ) -> None:
     mask = prediction.mask
-    scores.drawn = list(truth.boxes)
+    scores.drawn, scores.mask_notes = list(truth.boxes), mask.notes
     scores.extra = [mask.names.get(own, f"value {own}") for own in mask.boxes if own not in own_values.values()]
     if prediction.is_flat and len(truth.layers) > 1:
         scores.notes.append(_FLAT)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -61,6 +61,15 @@ class Scored:
     def colour_of(self, value: int) -> Colour:
         """The user's own colour for a structure, or else ours."""
         return self.traits.get(value, Traits()).colour or colour_of(value)
+
+    def in_regions(self, prediction: Prediction) -> Prediction:
+        """A nameless mask for a data set of nnU-Net's regions, read as that data set's own label files are."""
+        regions, mask = self.surveyed.dataset.regions, prediction.mask
+        if not regions or mask.names:
+            return prediction
+        masks = ((name, np.isin(mask.voxels, values)) for name, values in regions.items())
+        whole = replace(Structures.from_masks(masks, mask.shape, mask.affine), notes=mask.notes)
+        return Prediction(whole, has_own_values=False, is_flat=False)
 
     def goes_by_value(self, prediction: Prediction) -> bool:
         """Whether the mask or the labels have no names to match."""

@@ -21,6 +21,7 @@ from slicewise_data.core.regridding import on_grid_of
 from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.core.volume import Volume
 from slicewise_data.datasets import Case
+from slicewise_data.datasets.masks import read_structure_files
 from slicewise_data.datasets.pairing import NameIndex, named
 
 
@@ -89,14 +90,13 @@ class FolderPredictions:
         known = [*(row.sizes if row else ()), *labels.values()]
         files = self._structure_files(whole or [path for path in in_folder if path not in maps], known, labels, traits)
         if files:
-            masks = ((name, _read(path, image).voxels) for name, path in files.items())
-            mask = Structures.from_masks(masks, image.shape, image.affine)
+            mask = read_structure_files(files, image, None)
             by_name = (
                 dict(zip(row.sizes, beside.values(), strict=True)) if row and len(row.sizes) == len(beside) else {}
             )
             beside = {value: by_name[name] for value, name in mask.names.items() if name in by_name}
         elif len(maps) == 1:
-            mask = _read(maps[0], image)
+            mask = on_grid_of(formats.read_labels(maps[0]), image, maps[0].name)
             mask.names = mask.names or self._names(maps[0], mask, row, list(beside))
         elif maps:
             raise InputError(f"{len(maps)} masks in {self.subject} have this case's name")
@@ -122,16 +122,12 @@ class FolderPredictions:
 
     def _structure_files(
         self, paths: Sequence[Path], known: Sequence[str], labels: Mapping[int, str], traits: Mapping[int, Traits]
-    ) -> dict[str, Path]:
-        """The files that are structures to be scored, by name. A file's name may be a safe form of a `known` one."""
+    ) -> dict[Path, str]:
+        """The structure to be scored in each file that holds one. A file's name may be a safe form of a `known` one."""
         originals = {formats.structure_files({1: name}, "")[1]: name for name in reversed(known)}
         names = {path: originals.get(path.name) or formats.stem_of(path) for path in paths}
         wanted = match_names(names.values(), labels, {value: found.aliases for value, found in traits.items()})
-        files: dict[str, Path] = {}
-        for path, name in names.items():
-            if name in wanted and files.setdefault(name, path) != path:
-                raise InputError(f"several files in {self.subject} are its {name}")
-        return files
+        return {path: name for path, name in names.items() if name in wanted}
 
     def _names(self, path: Path, mask: Structures, row: Measured | None, values: Sequence[int]) -> dict[int, str]:
         """From the nearest labels.json, or else the mask's row. `values` are those that have probabilities."""
@@ -177,7 +173,3 @@ def _probabilities(files: Mapping[int, Path], drawn: np.ndarray) -> Iterator[tup
             yield from zip(volume.voxels[0].T, drawn.T, strict=True)
 
     return ((value, pairs(path)) for value, path in files.items())
-
-
-def _read(path: Path, image: Volume) -> Structures:
-    return on_grid_of(formats.read_labels(path), image, path.name)

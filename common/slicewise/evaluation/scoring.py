@@ -18,6 +18,7 @@ from slicewise.reports.pages import render
 from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.core.files import write_csv, write_text
 from slicewise_data.datasets import Dataset
+from slicewise_data.datasets.remarks import grouped
 from slicewise_data.datasets.survey import survey
 
 _log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def evaluate(
     if type(tolerance) not in (int, float) or not 0 <= tolerance < np.inf:
         raise UsageError(f"tolerance_mm is a distance, not '{tolerance}'")
     if dataset.test_cases:
-        dataset = replace(dataset, cases=dataset.test_cases, test_cases=[], problems=[])
+        dataset = replace(dataset, cases=dataset.test_cases, test_cases=[], problems=[], notes=[])
     elif not notice:
         notice = "No test cases are set aside, so all cases are scored. Those that a model was trained on flatter it."
         _log.warning(notice)
@@ -115,6 +116,7 @@ def _drop_unknown(cases: Sequence[CaseScores], scored: Scored) -> list[str]:
 
 def _notes(cases: Sequence[CaseScores], unscored: Sequence[str]) -> list[str]:
     notes = list(dict.fromkeys(note for case in cases for note in case.notes))
+    notes += grouped({case.name: case.mask_notes for case in cases})
     if unscored:
         notes.append(f"Not scored, as the model does not know them: {', '.join(unscored)}.")
     if extra := dict.fromkeys(name for case in cases for name in case.extra):

@@ -8,7 +8,7 @@ from slicewise_data.core.volume import Space
 from slicewise_data.datasets.case import Dataset, Problem
 from slicewise_data.datasets.catalogue import Entry
 from slicewise_data.datasets.fingerprint import Fingerprint
-from slicewise_data.datasets.remarks import grouped, listed
+from slicewise_data.datasets.remarks import grouped, on_undrawn
 
 
 @dataclass
@@ -51,17 +51,7 @@ class Survey:
         """All that was chosen, joined, moved or left out, in sentences. `missing` is the training setting."""
         by_case = {case: reading.notes for case, reading in self.readings.items()}
         notes = [*self.dataset.notes, *grouped(by_case), *self.remarks]
-        undrawn = []
-        for value, name in self.labels.items():
-            if cases := [case for case, absent in self.uncontoured.items() if value in absent]:
-                undrawn.append(f"{name} is not drawn in {listed(cases)}.")
-        if undrawn and missing == "unknown":
-            notes += undrawn
-            notes.append(
-                "What is not drawn counts as unknown there, not as background; "
-                "if it is truly absent, set missing to background."
-            )
-        return notes
+        return notes + on_undrawn(self.labels, self.uncontoured) if missing == "unknown" else notes
 
     def one_piece(self) -> list[int]:
         """The labels that are a single piece in nearly every case that has them."""

@@ -63,6 +63,8 @@ def leaked_test_cases(test_cases: Sequence[Case], prints: Mapping[str, Fingerpri
         except (SlicewiseError, OSError) as error:
             return Problem(case.name, f"this test case cannot be scored: {describe(error)}")
 
+    # A case without files could not be paired, which the layout has reported.
+    test_cases = [case for case in test_cases if case.files]
     trained = {print_.digest: case for case, print_ in prints.items()}
     tested: dict[str, Case] = {}
     problems = []

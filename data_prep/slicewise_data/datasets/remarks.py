@@ -6,17 +6,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from slicewise_data.core.anatomy import EQUIPMENT_TYPES
 from slicewise_data.core.names import structure_key
+from slicewise_data.datasets.case import listed
 from slicewise_data.datasets.catalogue import Entry
 
-_MOST_LISTED = 5
+_MOST_ALIKE = 5
 # A word that is a number or a file's name. `PTV70` is neither.
 _PARTICULAR = re.compile(r"(?<!\S)[(]?[-+]?\d\S*|\S+\.(?:dcm|nii|nrrd|mh[ad]|png|gz)\S*|\S*\d\.\d+\.\d\S*")
-
-
-def listed(names: Sequence[str]) -> str:
-    """The first few names, and how many more there are."""
-    more = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def grouped(notes: Mapping[str, Iterable[str]]) -> list[str]:
@@ -32,8 +27,9 @@ def grouped(notes: Mapping[str, Iterable[str]]) -> list[str]:
         rest = list(dict.fromkeys(case for _, more in others for case in more))
         if set(rest) & set(cases):
             # Two of a kind in one case are about different structures, such as `PTV 56` and `PTV 70`.
-            sentences += [_sentence(text, where) for text, where in list(alike.items())[:_MOST_LISTED]]
-            sentences += [f"{len(alike) - _MOST_LISTED} more notes are like these."] * (len(alike) > _MOST_LISTED)
+            sentences += [_sentence(text, where) for text, where in list(alike.items())[:_MOST_ALIKE]]
+            if len(alike) > _MOST_ALIKE:
+                sentences.append(f"{len(alike) - _MOST_ALIKE} more notes are like these.")
         else:
             sentences.append(_sentence(note, cases) + (f" Likewise in {listed(rest)}." if rest else ""))
     return sentences
@@ -61,6 +57,25 @@ def on_names(entries: Sequence[Entry], cases: Mapping[str, Collection[str]], unl
         "Left out, as no row of the table of structures has them": list(unlisted),
     }
     return sentences + [f"{reason}: {', '.join(names)}." for reason, names in reasons.items() if names]
+
+
+def on_undrawn(labels: Mapping[int, str], uncontoured: Mapping[str, Collection[int]]) -> list[str]:
+    """Where each structure is not drawn. Those that are missing from the same cases share a sentence."""
+    by_cases = defaultdict(list)
+    for value, name in labels.items():
+        cases = tuple(case for case, absent in uncontoured.items() if value in absent)
+        if cases:
+            by_cases[cases].append(name)
+    sentences = [
+        f"{', '.join(names)} {'are' if len(names) > 1 else 'is'} not drawn in {listed(cases)}."
+        for cases, names in by_cases.items()
+    ]
+    if sentences:
+        sentences.append(
+            "What is not drawn counts as unknown there, not as background; "
+            "if it is truly absent, set missing to background."
+        )
+    return sentences
 
 
 def _sentence(note: str, cases: Sequence[str]) -> str:

@@ -147,9 +147,11 @@ def _split(text: str, spellings: Collection[str]) -> list[str]:
 
 
 def _row(place: str, cells: Mapping[str, str]) -> Row:
-    name, answer = " ".join(cells["name"].splitlines()), cells.get("train", "yes")
+    name, answer = cells["name"], cells.get("train", "yes")
     if not name:
         raise InputError(f"{place}: the structure has no name")
+    if re.search(r"[\x00-\x1f\x7f]", name):
+        raise InputError(f"{place}: the name holds a line break or another control character")
     if answer.casefold() not in _ANSWERS:
         raise InputError(f"{place}: 'train' is yes or no, not '{answer}'")
     colour = _colour(place, cells["colour"]) if cells.get("colour") else None

@@ -32,15 +32,15 @@ def read_as(
     several. Without traits, names match in any spelling.
     """
     values = {name: value for value, name in labels.items()}
-    for value, found_traits in (traits or {}).items():
-        values |= dict.fromkeys(found_traits.aliases, value) if value in labels else {}
+    for value in labels:
+        values |= dict.fromkeys((traits or {}).get(value, Traits()).aliases, value)
     image, found = case.read({structure_key(name) for name in values})
     if found.names:
         values = values if traits else match_names(found.names.values(), labels)
         mapping = {value: values[name] for value, name in found.names.items() if name in values}
     else:
-        merged = {own: value for name, value in values.items() if (own := number_in(name)) and own not in labels}
-        mapping = {value: value for value in labels} | merged
+        numbers = {number_in(name): value for name, value in values.items()}
+        mapping = {own: value for own, value in numbers.items() if own} | {value: value for value in labels}
     names = {value: labels[value] for value in sorted(mapping.values())}
     return image, found.renumbered(mapping, names)
 
