@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stand_ins import replace_network
 from support import rows, save_nifti, slicewise, voxels, write_study
 
-from slicewise.batch import segmenting
 from slicewise.inference.mask import Mask
 from slicewise.inference.model import Model
+from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise_data.core.errors import NotApplicableError
 from slicewise_data.core.files import safe_name
 from slicewise_data.datasets import phantom
@@ -26,7 +27,9 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def segment(model, out):
+def segment(model, out, monkeypatch):
+    replace_network(monkeypatch)
+
     def run(source, *options, output=out, bundle=model):
         return slicewise("segment", bundle, source, "--output_dir", output, "--min_confidence", 0, *options)
 
@@ -152,6 +155,7 @@ def test_an_output_that_cannot_be_written_costs_no_other(segment, study, out, mo
     def fail(*_):
         raise RuntimeError("cannot open '/data/Müller, Erika/ct/1.dcm': no reason")
 
+    monkeypatch.setattr(ProbabilityMaps, "__iter__", lambda _: ((value, np.zeros(SMALL)) for value in (1, 2, 3, 4)))
     formats = ("--formats", "nifti,seg,rtstruct,probabilities")
     with monkeypatch.context() as patch:
         patch.setattr(writer, fail)
@@ -162,6 +166,16 @@ def test_an_output_that_cannot_be_written_costs_no_other(segment, study, out, mo
     assert row["liver_volume_ml"]
     segment(study, *formats).succeeded()
     assert len(contents(out)) == 7 and written == {name for name in contents(out) if lost not in name}
+
+
+def test_a_format_that_cannot_hold_the_scan_is_no_failure_unless_it_is_the_only_one(segment, study, out, monkeypatch):
+    def refuse(*_):
+        raise NotApplicableError("it does not fit")
+
+    monkeypatch.setattr("slicewise_data.dicom.seg_writer.write_seg", refuse)
+    segment(study, "--formats", "seg").refused("1 failed", status=1)
+    segment(study).succeeded()
+    assert rows(out)[0]["reason"] == "no SEG was written: it does not fit" and len(contents(out)) == 2
 
 
 def test_a_file_in_the_way_costs_only_its_own_output(segment, study, out, tmp_path):
@@ -223,7 +237,6 @@ def test_confidence_and_overlapping_structures(segment, model, study, out, tmp_p
     plan |= {"labels": {1: "liver", 2: "liver/PRV", 3: "cyst"}, "layers": [[1, 3], [2]], "keep_largest": []}
     plan |= {"closing": [], "traits": {1: {"colour": [1, 2, 3]}}, "experience": None}
     (bundle / "configs/plan.json").write_text(json.dumps({k: v for k, v in plan.items() if v is not None}))
-    monkeypatch.setattr(segmenting.Segmenting, "infer", lambda *_: None)
     monkeypatch.setattr(Model, "finish", finish)
     scan(study.parent / "a/x.nii.gz", 1)
     segment(study.parent, bundle=bundle).succeeded()
@@ -235,6 +248,25 @@ def test_confidence_and_overlapping_structures(segment, model, study, out, tmp_p
         assert voxels(folder / "liver.nii.gz").sum() == 32
     page = (out / "report.html").read_text("utf-8")
     assert page.index("confidence 0.61") < page.index("confidence 0.90") and "#010203" in page and ">0.95<" in page
+
+
+def test_a_model_of_other_structures_replaces_no_result(segment, model, study, out, tmp_path):
+    segment(study).succeeded()
+    segment(study, "--precision", "float32").succeeded()
+    results = contents(out)
+    assert len(results) == 3
+    other = shutil.copytree(model, tmp_path / "other")
+    plan = other / "configs/plan.json"
+    plan.write_text(plan.read_text().replace('"liver"', '"lung"'))
+    segment(study, bundle=other).succeeded()
+    assert set(results.values()) < {content for name, content in contents(out).items() if name.startswith("earlier/")}
+    assert rows(out)[0]["model"].startswith("other (")
+
+
+def test_converted_image_survives_a_failure_after_it(study, out, monkeypatch):
+    monkeypatch.setattr("slicewise.batch.converting.Converting._write_slices", lambda *_: 1 / 0)
+    slicewise("convert", study, "--output_dir", out, "--slices", "png").refused("1 failed", status=1)
+    assert voxels(out / rows(out)[0]["output"] / "image.nii.gz").shape == SMALL
 
 
 def test_a_folder_of_release_0_2_keeps_its_results_and_rows(tmp_path, segment, out):

@@ -10,7 +10,7 @@ def test_every_study_is_done_once_although_a_worker_is_killed(model, export, tmp
     source, out = shutil.copytree(export, tmp_path / "in"), tmp_path / "out"
     for seed in range(70, 79):
         write_study(source / str(seed), seed)
-    slicewise("segment", model, source, "--output_dir", tmp_path / "alone").succeeded()
+    slicewise("segment", model, source, "--output_dir", tmp_path / "alone", "--min_confidence", 0.1).succeeded()
     port, dask = free_port(), [sys.executable, "-m", "dask"]
     address, local = (
         f"tcp://127.0.0.1:{port}",
@@ -31,13 +31,15 @@ def test_every_study_is_done_once_although_a_worker_is_killed(model, export, tmp
             source,
             "--output_dir",
             out,
+            "--min_confidence",
+            0.1,
             "--scheduler",
             address,
         ]
         client = stack.enter_context(running(command, tmp_path / "client.log"))
         wait_until(lambda: (tmp_path / "client.log").read_text().count("] done") >= 3, pause=0.005)
         victim.kill()
-        records = [path for path in out.glob(".*/*.json") if "signature" in path.read_text()]
+        records = [path for path in out.glob(".*/*.json") if '"status": "done"' in path.read_text()]
         finished = {path: path.stat().st_mtime_ns for path in records}
         assert client.wait(200) == 0
     assert 3 <= len(finished) < 12 and all(path.stat().st_mtime_ns == time for path, time in finished.items())

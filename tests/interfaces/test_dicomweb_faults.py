@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pydicom
 import pytest
+from stand_ins import replace_network
 from support import rows, slicewise, write_study
 
 from slicewise.inference.model import Model
@@ -100,7 +101,8 @@ def studies(tmp_path_factory):
 
 
 @pytest.fixture
-def segment(model, server, studies, tmp_path):
+def segment(model, server, studies, tmp_path, monkeypatch):
+    replace_network(monkeypatch)
     for path in studies:
         server.hold(path.read_bytes())
     command = ["segment", model, server.url, "--output_dir", tmp_path, "--min_confidence", 0]

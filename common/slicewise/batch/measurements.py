@@ -16,6 +16,11 @@ def measurement_columns(names: Iterable[str], space: Space) -> list[str]:
     return [f"{name}_{measure}" for name in names for measure in (size, "mean_intensity")]
 
 
+def structures_in(columns: Iterable[str]) -> list[str]:
+    """The names of the structures that a row with these columns measures."""
+    return [column.removesuffix("_mean_intensity") for column in columns if column.endswith("_mean_intensity")]
+
+
 def measure(volume: Volume, mask: Structures) -> dict[str, float | None]:
     """The figures by column. Each structure counts whole, and intensities are those of the first channel."""
     length = max([*(int(layer.max()) for layer in mask.layers), *mask.names]) + 1

@@ -17,6 +17,7 @@ from slicewise_data.datasets.inputs import Input
 
 # Stands for the input folder, which those records do not give.
 UNKNOWN_ROOT = "unknown"
+_TEXT_COLUMNS = ("input", "status", "reason", "on_server", "output", "patient_id", "study_date", "description")
 
 
 def migrate(output: Path, task: str, entries: Sequence[Entry]) -> None:
@@ -68,7 +69,7 @@ def _table(output: Path) -> list[Row]:
         return []
     # A spreadsheet may have saved it since.
     with (output / "results.csv").open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        rows = [{column: cell for column, cell in row.items() if column and cell} for row in csv.DictReader(file)]
+        rows = [{column: row[column] for column in _TEXT_COLUMNS if row.get(column)} for row in csv.DictReader(file)]
     return [{"reason": ""} | row for row in rows if "input" in row and "status" in row]
 
 

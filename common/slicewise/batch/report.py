@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from slicewise.batch.ledger import Entry, Row
+from slicewise.batch.measurements import structures_in
 from slicewise.reports.pages import data_url, render
 from slicewise_data.core.anatomy import colour_of
 from slicewise_data.core.files import write_text
 
 _ORDER = {"failed": 0, "done": 1, "skipped": 2}
-_MEAN = "_mean_intensity"
 
 
 def write_report(path: Path, results: Sequence[tuple[Row, Entry]]) -> None:
@@ -29,15 +29,14 @@ def _picture(row: Row, entry: Entry) -> str | None:
 
 def _structures(row: Row, entry: Entry) -> list[dict[str, Any]]:
     """From the row itself, since the results in one folder may be those of several models."""
-    names = [column.removesuffix(_MEAN) for column in row if column.endswith(_MEAN)]
     return [
         {
             "name": name,
             "colour": entry.record.colours.get(name) or colour_of(number),
             "size": row.get(f"{name}_volume_ml", row.get(f"{name}_pixels")),
             "is_volume": f"{name}_volume_ml" in row,
-            "mean": row[name + _MEAN],
+            "mean": row[f"{name}_mean_intensity"],
             "confidence": row.get(f"{name}_confidence"),
         }
-        for number, name in enumerate(names, start=1)
+        for number, name in enumerate(structures_in(row), start=1)
     ]

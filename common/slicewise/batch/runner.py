@@ -143,7 +143,7 @@ class Batch:
 
     def _write_tables_so_far(self) -> None:
         """After Ctrl-C or an error, the table still has to say what the folder holds."""
-        if not self._has_table and (self._done or self._writing or not self._before):
+        if not self._has_table:
             # The error that ended the run is the one to show.
             with suppress(Exception):
                 self._write_tables()

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from isal.isal_zlib import crc32
 
 from slicewise.batch.ledger import EARLIER, Entry, Row, files_in, in_the_way_message
+from slicewise.batch.measurements import structures_in
 from slicewise.batch.placing import content_of, seen_as
 from slicewise.batch.rows import cause_of, joined, row_of, with_reasons
 from slicewise_data.core.errors import InputError, NotApplicableError
@@ -136,12 +137,11 @@ class Task(ABC):
         """The last stage. An earlier result stays as it is until the new one is complete."""
         if work.row is None and work.volume:
             with self.recording_errors(work):
-                staging = copy.copy(self)
-                staging.output = work.entry.new_stage()
+                stage = work.entry.new_stage()
                 try:
-                    self._commit(work, work.volume, staging.output, staging.write_results(work, work.volume))
+                    self._commit(work, work.volume, stage, self._write_to(stage, work, work.volume))
                 finally:
-                    work.entry.discard(staging.output)
+                    work.entry.discard(stage)
         work.volume = work.result = work.preview = None
         return work
 
@@ -171,6 +171,17 @@ class Task(ABC):
         item, record = work.input, work.entry.record
         if item.series and item.unreadable_neighbour and len(item.series.frames) < record.source_slices:
             raise InputError(f"it has fewer slices than before, and {item.unreadable_neighbour} cannot be read")
+
+    def _write_to(self, stage: Path, work: Work, volume: Volume) -> Row:
+        staging = copy.copy(self)
+        staging.output = stage
+        try:
+            return staging.write_results(work, volume)
+        except NotApplicableError:
+            raise
+        except Exception as error:  # The files that were written before it still count.
+            work.failure = cause_of(error, work.input)
+            return {}
 
     def _commit(self, work: Work, volume: Volume, stage: Path, measurements: Row) -> None:
         item, entry, old = work.input, work.entry, work.entry.record
@@ -205,7 +216,9 @@ class Task(ABC):
         )
         # Other voxels under the same name may be another patient's.
         is_other_scan = record.source_voxels != old.source_voxels
-        entry.commit(record, stage, keeps_all=is_other_scan or bool(failure and old.signature and not adds))
+        has_fewer_structures = not set(structures_in(old.row or {})) <= set(structures_in(row))
+        is_less_complete = bool(failure and old.signature and not adds)
+        entry.commit(record, stage, keeps_all=is_other_scan or has_fewer_structures or is_less_complete)
         self.end(work, row)
 
     def _output_of(self, item: Input, written: list[str]) -> str:

@@ -19,7 +19,9 @@ _HEX_NUMBER = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[0-9a-f]{8,}(?:-[0-9a-f]{4,12}
 _DATE = re.compile(
     r"(?<!\d)(?<!\d\.)((19|20)\d\d([-._]?)[01]\d\3[0-3]\d|[0-3]\d([-._])[0-3]\d\4(19|20)\d\d)(?!\.?\d)",
 )
-_STAND_IN = re.compile(r"file-[0-9a-f]{8}(\.(dcm|ima|zip))?", re.IGNORECASE)
+# Planning systems start a file's name with the kind of its object.
+_KINDS = ("CT.", "MR.", "RS.", "RP.", "RD.")
+_STAND_IN = re.compile(r"(\b(CT|MR|RS|RP|RD)\.)?file-[0-9a-f]{8}(\.(dcm|ima|zip))?", re.IGNORECASE)
 # A path may hold spaces, commas and apostrophes, and may have been cut short, so it runs to the end of its clause.
 _ABSOLUTE_PATH = re.compile(r"""(?<![\w.:/])['"]?(?:[A-Za-z]:[\\/]|\\\\|/[^/\s][^/:;]*/).*?(?=[:;] |$)""")
 # pydicom quotes the bytes that it cannot parse, which may be those of the name.
@@ -32,7 +34,8 @@ def impersonal_name(name: str) -> str:
     if all(map(_IMPERSONAL_WORDS.fullmatch, words)) and not _DATE.search(name):
         return name
     suffix = name[-4:] if name.lower().endswith((".dcm", ".ima", ".zip")) else ""
-    return f"file-{digest(name)[:8]}{suffix}"
+    kind = name[:3] if name.startswith(_KINDS) else ""
+    return f"{kind}file-{digest(name)[:8]}{suffix}"
 
 
 def with_real_names(text: str, names: Iterable[str]) -> str:

@@ -90,7 +90,7 @@ class Input:
         """An error's text as it may be saved: scrubbed, and without paths or personal file names."""
         for source in self._sources():
             for real in (str(source), source.member, source.real_name):
-                if real and real != source.name and real in text:
+                if real and real in text:
                     text = re.sub(rf"(?<![\w.-]){re.escape(real)}(?!\w)", source.name, text)
         return self.scrub(without_paths(text, {path.parent for path in self.files if self.is_image_file}))
 

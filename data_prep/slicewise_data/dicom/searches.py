@@ -3,8 +3,7 @@
 import itertools
 import re
 import string
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pydicom import Dataset
@@ -69,7 +68,7 @@ class SeriesSearch:
         if "StudyInstanceUID" in self._filters:
             if is_cut:
                 raise self._capped()
-        elif is_cut or self._has_more_than(first):
+        elif is_cut or self._is_capped_in_silence(first):
             try:
                 self._by_patient("", first)
             except _UnsearchableError, RefusedError:
@@ -88,23 +87,29 @@ class SeriesSearch:
         answer = paged(self._connection, search, "StudyInstanceUID", search_filters=self._filters | filters)
         return {str(match.get("StudyInstanceUID", "")) for match in answer.matches} - {""}, answer.is_cut
 
-    def _has_more_than(self, first: set[SeriesInfo]) -> bool:
-        """Orthanc caps in silence, and pages only within the cap. A narrower search then finds something new."""
-        if len(first) < 2:
+    def _is_capped_in_silence(self, first: set[SeriesInfo]) -> bool:
+        """Orthanc gives no warning, and pages only within its cap. A narrower search then finds something new."""
+        try:
+            if len(first) < 2 or not any(series - first for series in self._narrower_answers(first)):
+                return False
+        except InputError:
+            # A server need not serve those searches. If it is down instead, this one fails too.
+            self._series()
             return False
+        # What is new may have arrived just now.
+        return len(self._series()[0]) <= len(first)
+
+    def _narrower_answers(self, first: set[SeriesInfo]) -> Iterator[set[SeriesInfo]]:
+        for uid in sorted(self._studies()[0] - {info.study_uid for info in first}):
+            yield self._series(StudyInstanceUID=uid)[0]
         ids = {info.patient_id for info in first} - {""}
         start = _common_start(ids)
         ends = {*string.digits, *(text[-1] for text in ids)} - _UNSEARCHABLE
         followers = {*string.digits, *(text[len(start)] for text in ids if text != start)} - _UNSEARCHABLE
-        # A server need not serve these searches.
-        with suppress(RefusedError):
-            for uid in sorted(self._studies()[0] - {info.study_uid for info in first}):
-                if self._series(StudyInstanceUID=uid)[0] - first:
-                    return True
-            for pattern in (*(f"*{end}" for end in sorted(ends)), *(f"{start}{one}*" for one in sorted(followers))):
-                if self._series(PatientID=pattern)[0] - first:
-                    return True
-        return False
+        for end in sorted(ends):
+            yield self._series(PatientID=f"*{end}")[0]
+        for follower in sorted(followers):
+            yield self._series(PatientID=f"{start}{follower}*")[0]
 
     def _by_patient(self, start: str, capped: set[SeriesInfo]) -> None:
         """Find the rest of a capped answer, whose patients' IDs start with `start`."""
