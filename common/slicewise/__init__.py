@@ -3,12 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from slicewise.system.privacy import disable_telemetry
-
-disable_telemetry()
+from slicewise.system.privacy import without_telemetry
 
 if TYPE_CHECKING:
-    from slicewise.commands.train import train
+    from slicewise.commands.trusted import train
     from slicewise.inference.mask import Mask
     from slicewise.inference.model import Model, load
     from slicewise_data.core.errors import SlicewiseError
@@ -22,7 +20,7 @@ __all__ = ["Mask", "Model", "SlicewiseError", "Structures", "Volume", "load", "t
 _HOMES = {
     "load": "slicewise.inference.model",
     "Model": "slicewise.inference.model",
-    "train": "slicewise.commands.train",
+    "train": "slicewise.commands.trusted",
     "Volume": "slicewise_data.core.volume",
     "Structures": "slicewise_data.core.structures",
     "Mask": "slicewise.inference.mask",
@@ -35,4 +33,5 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"slicewise.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'slicewise' has no attribute '{name}'")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with without_telemetry():
+        return getattr(importlib.import_module(_HOMES[name]), name)

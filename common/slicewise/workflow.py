@@ -1,36 +1,26 @@
 """The glue between a MONAI config and the library: where the bundle is, and whether its overrides make sense."""
 
 import inspect
-import json
 import sys
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from slicewise.store.bundle import Bundle
-from slicewise.system.console import one_line_errors, process_start, show_messages
+from slicewise.store.overrides import check_against
+from slicewise.store.written import is_plain
+from slicewise.system.console import one_line_errors, process_start
+from slicewise.system.process import set_up_command
 from slicewise_data.core.errors import UsageError, unknown_name
-
-T = TypeVar("T")
-# Sections that take any key, and are checked by what reads them.
-_OPEN_SECTIONS = {"network_def", "plan", "settings", "recipes"}
-# Keys that MONAI itself adds.
-_MONAI_KEYS = {
-    "_meta_",
-    "_disabled_",
-    "_requires_",
-    "save_execute_config",
-    "tracking_uri",
-    "experiment_name",
-    "run_name",
-}
 
 
 class Runnable(Protocol):
-    def run(self) -> Any: ...
+    """A trainer or an evaluator."""
+
+    def run(self) -> Any:
+        """Do the whole job."""
 
 
 def bundle_root() -> str:
@@ -45,22 +35,37 @@ def written(config_id: str) -> Any:
     return parser.get(config_id) if parser else None
 
 
+def described(config_id: str) -> dict[str, Any] | None:
+    """A component of the running config, unbuilt, but with the references and expressions in it worked out."""
+    parser, component = _running(ConfigParser), written(config_id)
+    if parser is None or component is None:
+        return None
+    if not isinstance(component, dict):
+        raise UsageError(f"{config_id} must be a component with a _target_")
+    return {
+        key: value if is_plain(value) else parser.get_parsed_content(f"{config_id}#{key}")
+        for key, value in component.items()
+    }
+
+
 def check_overrides(config_name: str) -> None:
     """MONAI accepts a mistyped override in silence, so compare the running config with its file."""
-    if (workflow := _running(ConfigWorkflow)) is None:
+    workflow = _running(ConfigWorkflow)
+    if workflow is None or workflow.parser is not _running(ConfigParser):
         return
     with one_line_errors():
-        config = workflow.parser.get()
+        config, own = workflow.parser.get(), Bundle(Path(bundle_root()))
         if workflow.run_id not in workflow.parser:
             raise unknown_name("run id", workflow.run_id, (key for key in config if config[key] == config["run"]))
-        if (own := Bundle(Path(bundle_root()))).config_file(config_name).is_file():
-            _compare(config, own.config(config_name), json.dumps(config, default=str), "")
+        if own.config_file(config_name).is_file():
+            check_against(config, own.config(config_name), _open_sections(config_name))
 
 
 def launch(job: Runnable) -> None:
     """Run a trainer or evaluator as a command."""
-    show_messages()
-    with one_line_errors():
+    set_up_command()
+    # Whoever runs a bundle's config has chosen to run its code.
+    with one_line_errors(), Bundle(Path(bundle_root()), trusted=True).in_use():
         job.run()
 
 
@@ -70,21 +75,12 @@ def command_start() -> float:
     return process_start() if main and main.name == "monai.bundle.__main__" else time.monotonic()
 
 
-def as_typed(name: str, value: Any) -> Any:
-    """Fire turns `1.20` into a number and `a,b` into a tuple; for a path or a name, take back what was typed."""
-    if value is None or isinstance(value, str | Path):
-        return value
-    for option, following in zip(sys.argv, [*sys.argv[1:], "--"], strict=True):
-        if option.startswith(f"--{name}="):
-            return option.partition("=")[2]
-        if option == f"--{name}" and not following.startswith("--"):
-            return following
-    return value
-
-
 def as_path(name: str, value: Any) -> Path:
-    if not isinstance(value := as_typed(name, value), str | Path) or value == "":
+    """An option that names a file or folder. Fire reads `1.20` as 1.2 and `a,b` as a tuple, and the name is lost."""
+    if value is None or value == "" or isinstance(value, bool):
         raise UsageError(f"--{name} is required")
+    if not isinstance(value, str | Path):
+        raise UsageError(f"MONAI read --{name} as the value {value!r}, not as a path; start the path with ./")
     return Path(value).expanduser().resolve()
 
 
@@ -95,21 +91,22 @@ def as_flag(name: str, value: Any) -> bool:
     return str(value).lower() in ("true", "1")
 
 
-def _compare(running: Mapping[str, Any], own: Mapping[str, Any], text: str, prefix: str) -> None:
-    for key, value in running.items():
-        if key not in own:
-            if key not in _MONAI_KEYS and f"@{prefix}{key}" not in text:
-                raise unknown_name("config override", prefix + key, (prefix + known for known in own))
-        elif key not in _OPEN_SECTIONS and _is_same_component(value, own[key]):
-            _compare(value, own[key], text, f"{prefix}{key}#")
+def _open_sections(config_name: str) -> dict[str, list[str]]:
+    if config_name != "train":
+        return {}
 
+    from slicewise.plan.plan import Plan
+    from slicewise.training.settings import Settings
 
-def _is_same_component(one: Any, other: Any) -> bool:
-    """Another component in the same place has arguments of its own."""
-    return isinstance(one, dict) and isinstance(other, dict) and one.get("_target_") == other.get("_target_")
+    return {"settings": list(Settings.model_fields), "plan": ["window", *Plan.model_fields]}
 
 
 def _running[T](kind: type[T]) -> T | None:
+    """The nearest caller of this kind.
+
+    MONAI gives a config's expressions no way to the file that they came from, nor to overrides that nothing refers to.
+    Without this, a bundle would run only from its own folder, and a mistyped option would pass in silence.
+    """
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), kind):
         frame = frame.f_back

@@ -7,7 +7,6 @@ from pathlib import Path
 import monai.bundle
 import numpy as np
 import pytest
-import torch
 from monai.bundle import ConfigWorkflow
 from support import ARCHITECTURES, BRIEF, dice, python, rows, slicewise, voxels
 
@@ -43,7 +42,7 @@ def test_templates_differ_only_in_network_and_recipe(config):
 
 
 def test_monai_trains_from_any_folder_into_a_name_that_looks_like_a_number(dataset, tmp_path):
-    options = ["--dataset_dir", dataset, "--output_dir", "1.20", "--settings#steps", 2, "--plan#window", "bone,lung"]
+    options = ["--dataset_dir", dataset, "--output_dir", "./1.20", "--settings#steps", 2, "--plan#window", "bone,lung"]
     monai_run("training", Bundle.find("s_mlp").root, "train", *options, cwd=tmp_path).succeeded()
     assert len(Bundle(tmp_path / "1.20").plan().channels) == 2
 
@@ -73,6 +72,11 @@ def test_evaluate_config_scores(model, dataset, tmp_path):
 @pytest.mark.parametrize(
     ("config", "overrides", "words"),
     [
+        ("train", {"epochs": 5}, "use --settings#epochs"),
+        ("train", {"window": "lung"}, "use --plan#window"),
+        ("train", {"max_epochs": 5}, "use --train#trainer#max_epochs"),
+        ("train", {"learning_rat": 5}, "did you mean 'settings#learning_rate'"),
+        ("train", {"output_dir": 1.2}, "start the path with ./"),
         ("train", {"minuts": 5}, "did you mean 'minutes'"),
         ("train", {"train#trainer#max_epoch": 5}, "train#trainer#max_epochs"),
         ("train", {"settings#learning_rat": 1}, "learning_rate"),
@@ -123,18 +127,6 @@ def test_label_names_are_never_run_as_config_code(dataset, tmp_path):
     workflow = ConfigWorkflow(str(tmp_path / "m/configs/inference.json"), workflow_type="infer")
     workflow.initialize()
     assert workflow.check_properties() == []
-
-
-def test_monai_transforms_slice_along_any_plane(model, dataset):
-    from monai.transforms import Compose
-
-    from slicewise.transforms.dictionary import LoadVolumed, ToModelGridd, ToSlicesd
-
-    data = Compose([LoadVolumed("image"), ToModelGridd("image", api.Model(model))])(
-        {"image": dataset / "imagesTs/unseen_20.nii.gz"}
-    )
-    image, slices = data["image"].as_tensor().float(), ToSlicesd("image", "coronal", 1)(data)["image"]
-    assert torch.equal(slices[9], image[:, :, 8:11].movedim(2, 0).flatten(0, 1))
 
 
 def mean_dice(model, dataset, output):

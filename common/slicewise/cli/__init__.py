@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from slicewise.cli import commands
 from slicewise.cli.parser import make_parser
-from slicewise.system.console import one_line_errors, show_messages
+from slicewise.system.console import one_line_errors
+from slicewise.system.process import set_up_command
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    show_messages()
+    """Run the command that `arguments` give, or else the one that the process was started with."""
+    set_up_command()
     with one_line_errors():
         options = vars(make_parser().parse_args(arguments))
         getattr(commands, f"run_{options.pop('command')}")(**options)

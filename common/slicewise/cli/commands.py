@@ -48,7 +48,7 @@ def run_convert(
 def run_train(template: str, dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:
     _check_training(dataset_dir, settings, template)
 
-    from slicewise.commands.train import train
+    from slicewise.commands.trusted import train
 
     train(template, dataset_dir, output_dir, began=process_start(), **options, **settings)
 
@@ -57,7 +57,7 @@ def run_segment(
     models: list[str],
     source: str,
     output_dir: Path,
-    formats: str,
+    formats: str | None,
     series_description: str | None,
     series_uid: str | None,
     study_uid: str | None,
@@ -71,8 +71,13 @@ def run_segment(
     from slicewise.inference.model import Model
     from slicewise_data.datasets.inputs import Selection
 
-    task = Segmenting(output_dir.resolve(), Model(models, **runtime), parse_formats(formats))
-    selection = Selection(as_list(series_description), as_list(series_uid))
+    model = Model(models, **runtime)
+    if formats is None:
+        formats = model.stored_option("formats") or "nifti,seg,rtstruct"
+    task = Segmenting(output_dir.resolve(), model, parse_formats(formats))
+    descriptions = model.stored_option("series_description") if series_description is None else series_description
+    uids = model.stored_option("series_uid") if series_uid is None else series_uid
+    selection = Selection(as_list(descriptions), as_list(uids))
     units: list[Any]
     if is_url(source):
         from slicewise.batch.remote import find_remote_series, run_remote_batch
@@ -90,16 +95,21 @@ def run_segment(
     run(task, units)
 
 
-def run_evaluate(models: list[str], dataset_dir: Path, output_dir: Path, tolerance_mm: float, **runtime: Any) -> None:
+def run_evaluate(
+    models: list[str], dataset_dir: Path, output_dir: Path, tolerance_mm: float | None, **runtime: Any
+) -> None:
     from slicewise.evaluation.predictions import FolderPredictions, ModelPredictions
     from slicewise.evaluation.scoring import evaluate
-    from slicewise.inference.model import load
+    from slicewise.inference.model import Model, load
     from slicewise_data.datasets import open_dataset
 
     dataset, first = open_dataset(dataset_dir), Path(models[0]).expanduser()
     holds_masks = len(models) == 1 and first.is_dir() and not (first / "configs").is_dir()
-    predictions = FolderPredictions(first) if holds_masks else ModelPredictions(load(models, **runtime))
-    evaluate(predictions, dataset, output_dir, tolerance_mm).raise_failures()
+    given = {name: value for name, value in (runtime | {"tolerance_mm": tolerance_mm}).items() if value is not None}
+    options: dict[str, Any] = ({} if holds_masks else Model(models, **runtime).scoring_options()) | given
+    tolerance = options.pop("tolerance_mm", 2.0)
+    predictions = FolderPredictions(first) if holds_masks else ModelPredictions(load(models, **options))
+    evaluate(predictions, dataset, output_dir, tolerance).raise_failures()
 
 
 def run_compare(dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:
@@ -118,20 +128,32 @@ def run_import(
     import_checkpoint(template, checkpoint, output_dir, as_list(labels), plan, overwrite)
 
 
-def run_export(model: str, output_dir: Path) -> None:
+def run_export(model: str, output_dir: Path, trust_config: bool) -> None:
     from slicewise.store.bundle import Bundle
 
-    bundle = Bundle.find(model).trained()
+    bundle = Bundle.find(model, trust_config).trained()
+    if edits := bundle.edits("inference"):
+        raise UsageError(f"an export cannot carry the edit of '{edits[0]}' in {bundle.config_file('inference')}")
+    bundle.check_trusted("inference")
 
     from slicewise.commands.export import export
 
-    export(bundle, output_dir)
+    with bundle.in_use():
+        export(bundle, output_dir)
 
 
-def run_label(models: list[str], studies: str, output_dir: Path, labels: str | None, port: int, store: bool) -> None:
+def run_label(
+    models: list[str], studies: str, output_dir: Path, labels: str | None, port: int, store: bool, trust_config: bool
+) -> None:
+    from slicewise.store.bundle import Bundle
+
+    for name in models:
+        for config in ("inference", "train"):
+            Bundle.find(name, trust_config).check_trusted(config)
+
     from slicewise.label.server import serve
 
-    serve(models, studies, output_dir, as_list(labels), port, store)
+    serve(models, studies, output_dir, as_list(labels), port, store, trust_config=trust_config)
 
 
 def _check_training(dataset_dir: Path, settings: dict[str, Any], template: str | None = None) -> None:

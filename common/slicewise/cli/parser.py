@@ -18,12 +18,25 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 
+
+class _Command(_Parser):
+    """The parser of one command, which names an option that it does not have."""
+
+    def __init__(self, **options: Any) -> None:
+        self.known: list[str] = []
+        super().__init__(**options)
+
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        action = super().add_argument(*names, **options)
+        self.known += action.option_strings
+        return action
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         # argparse would report a mistyped option as a required one that is missing.
-        for argument in () if self._subparsers else args:
+        for argument in args:
             option = argument.partition("=")[0]
-            if option.startswith("--") and len(option) > 2 and option not in self._option_string_actions:
-                raise unknown_name("option", option, self._option_string_actions)
+            if option.startswith("--") and len(option) > 2 and option not in self.known:
+                raise unknown_name("option", option, self.known)
         return super().parse_known_args(args, namespace)
 
 
@@ -67,13 +80,14 @@ def _share(text: str) -> float:
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """The parser of `slicewise` and of each of its commands."""
     parser = _Parser(
         prog="slicewise", description="Train a segmentation model on your own scans, then run it over DICOM studies."
     )
     parser.add_argument("--version", action="version", version=f"slicewise {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=_Command)
 
-    def command(name: str, summary: str, output: str | None = None) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, output: str | None = None) -> _Command:
         sub = commands.add_parser(name, help=summary, description=summary)
         if output != "":
             sub.add_argument(
@@ -103,6 +117,7 @@ def make_parser() -> argparse.ArgumentParser:
     train = command("train", "train a network and write a bundle")
     train.add_argument("template", metavar="ARCH", help="swin_unet, acsnet, s_mlp, cdca_deeplab, or a bundle's folder")
     _add_training(train, None)
+    _add_trust(train)
     train.add_argument("--recipe", help="default, or the article's: paper")
     for name, what in (("plan", "a field of the plan"), ("network", "an option of the network")):
         train.add_argument(
@@ -112,7 +127,7 @@ def make_parser() -> argparse.ArgumentParser:
     segment = command("segment", "segment every scan in a file, folder, zip or DICOMweb server")
     segment.add_argument("models", metavar="MODEL", nargs="+", help="a trained bundle; several make an ensemble")
     segment.add_argument("source", metavar="INPUT")
-    segment.add_argument("--formats", default="nifti,seg,rtstruct", help="of %(default)s and probabilities")
+    segment.add_argument("--formats", help="of nifti, seg, rtstruct and probabilities; by default the first three")
     _add_filters(segment)
     segment.add_argument("--study_uid", help="from a server: only these StudyInstanceUIDs, separated by commas")
     segment.add_argument("--study_date", help="from a server: only this YYYYMMDD, or the range YYYYMMDD-YYYYMMDD")
@@ -121,7 +136,6 @@ def make_parser() -> argparse.ArgumentParser:
     segment.add_argument(
         "--min_confidence",
         type=_share,
-        default=argparse.SUPPRESS,
         help="skip a scan whose mask is expected to have a lower Dice; 0 takes every scan",
     )
     _add_runtime(segment)
@@ -129,7 +143,7 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate = command("evaluate", "score a model, or a folder of masks, against labels")
     evaluate.add_argument("models", metavar="MODEL", nargs="+", help="a trained bundle, several, or a folder of masks")
     evaluate.add_argument("--dataset_dir", type=_path, required=True)
-    evaluate.add_argument("--tolerance_mm", type=float, default=2.0, help="of surface Dice; default: %(default)s")
+    evaluate.add_argument("--tolerance_mm", type=float, help="of surface Dice; default: 2")
     _add_runtime(evaluate)
 
     _add_training(command("compare", "train every network on one split and budget, and name the one to use"), 10)
@@ -143,6 +157,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     export = command("export", "write a model as ONNX, which segments without torch")
     export.add_argument("model", metavar="MODEL")
+    _add_trust(export)
 
     label = command(
         "label", "serve models to 3D Slicer through MONAI Label, and learn from corrections", "slicewise_label"
@@ -152,6 +167,7 @@ def make_parser() -> argparse.ArgumentParser:
     label.add_argument("--labels", help="for a template: the structures' names, separated by commas")
     label.add_argument("--port", type=int, default=8000)
     label.add_argument("--store", action="store_true", help="also send each saved label to the DICOMweb server as SEG")
+    _add_trust(label)
     return parser
 
 
@@ -163,20 +179,28 @@ def _add_filters(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_runtime(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    parser.add_argument("--precision", default="auto", help="auto, or float32 for the reference result")
-    parser.add_argument("--flips", action="store_true", help="average over the flips that the plan allows")
-    parser.add_argument("--any_size", action="store_true", help="also take scans far wider than the training scans")
+    # None leaves the choice to the bundle's config.
+    parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--precision", help="auto, or float32 for the reference result")
+    parser.add_argument("--flips", action=argparse.BooleanOptionalAction, help="average over the plan's flips")
+    parser.add_argument(
+        "--any_size", action="store_true", default=None, help="also take scans far wider than the training scans"
+    )
+    _add_trust(parser)
+
+
+def _add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust_config", action="store_true", help="run a bundle's edited config, and any code in it")
 
 
-def _add_training(parser: argparse.ArgumentParser, minutes: float | None) -> None:
+def _add_training(parser: _Command, minutes: float | None) -> None:
     parser.add_argument("--dataset_dir", type=_path, required=True)
     parser.add_argument("--minutes", type=_positive, default=minutes, help="bounds the whole command")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--overwrite", action="store_true", help="replace a trained model in output_dir")
     group = parser.add_argument_group("settings")
     for name, field in Settings.model_fields.items():
+        parser.known.append(f"--{name}")
         group.add_argument(
             f"--{name}",
             action=_Collect,

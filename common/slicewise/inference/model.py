@@ -5,23 +5,42 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from pydantic import Field
 
 from slicewise.inference import segmenter
 from slicewise.inference.mask import Mask
 from slicewise.inference.probability_maps import ProbabilityMaps
-from slicewise.inference.segmenter import Member, Prediction, Prepared
+from slicewise.inference.segmenter import Member
 from slicewise.inference.sliding import Predictor
 from slicewise.plan.plan import Plan
+from slicewise.plan.records import Record
 from slicewise.store.bundle import Bundle
+from slicewise.store.written import MODEL_OPTIONS
+from slicewise.system.privacy import without_telemetry
 from slicewise_data.core.errors import UsageError, unknown_name
 from slicewise_data.core.files import digest
 from slicewise_data.core.volume import Volume
 
+if TYPE_CHECKING:
+    from slicewise.inference.configured import ConfiguredSteps
+
 PRECISIONS = ("auto", "float32")
+# A usual limit for a model that validates well.
 MIN_CONFIDENCE = 0.5
+
+
+class Options(Record):
+    """How a model runs. Each value comes from the caller, or else from the bundle's config, or else from here."""
+
+    device: str = "auto"
+    precision: str = "auto"
+    flips: bool = False
+    any_size: bool = False
+    # None leaves the limit to the model, by how well it validated.
+    min_confidence: float | None = Field(default=None, ge=0, le=1)
 
 
 class Model:
@@ -30,16 +49,19 @@ class Model:
     def __init__(
         self,
         bundles: str | Path | Sequence[str | Path],
-        device: str = "auto",
-        precision: str = "auto",
-        flips: bool = False,
-        any_size: bool = False,
-        min_confidence: float = MIN_CONFIDENCE,
+        device: str | None = None,
+        precision: str | None = None,
+        flips: bool | None = None,
+        any_size: bool | None = None,
+        min_confidence: float | None = None,
         trust_config: bool = False,
     ) -> None:
         self._names = [bundles] if isinstance(bundles, str | Path) else list(bundles)
-        self.device, self.precision, self.flips, self.any_size = str(device), precision, flips, any_size
-        self.min_confidence, self.trust_config = min_confidence, trust_config
+        values = (None if device is None else str(device), precision, flips, any_size, min_confidence)
+        self._given: dict[str, Any] = {
+            name: value for name, value in zip(MODEL_OPTIONS, values, strict=True) if value is not None
+        }
+        self.trust_config = trust_config
 
     def segment(self, scan: str | Path | Volume) -> Mask:
         """The mask of an image file, a folder with one DICOM series, or a `Volume`, on the scan's own grid."""
@@ -57,40 +79,111 @@ class Model:
         _ = self.members, self.identity
         return self
 
-    def prepare(self, volume: Volume) -> Prepared:
+    def prepare(self, volume: Volume) -> Any:
+        """The first of `segment`'s three steps: the scan as the network takes it, unless it is not for this model."""
+        if self.steps:
+            return self.steps.prepare(volume)
         return segmenter.prepare(volume, self.plans, self.any_size)
 
-    def probabilities(self, prepared: Prepared) -> Iterator[np.ndarray]:
+    def probabilities(self, prepared: Any) -> Iterator[np.ndarray]:
+        """(classes, y, x) probabilities for each slice of a prepared scan."""
+        if self.steps:
+            return self.steps.probabilities(prepared)
         return segmenter.probabilities(prepared, self.members, self.flips)
 
-    def predict(self, prepared: Prepared, maps: ProbabilityMaps | None = None) -> Prediction:
-        """The second of `segment`'s three steps: the network, and the way back to the scan's grid."""
+    def predict(self, prepared: Any, maps: ProbabilityMaps | None = None) -> Any:
+        """The second step: the network, and the way back to the scan's grid."""
+        if self.steps:
+            return self.steps.predict(prepared | {"min_confidence": self.min_confidence}, maps)
         return segmenter.predict(prepared, self.members, self.flips, maps)
 
-    def finish(self, prediction: Prediction, volume: Volume) -> Mask:
+    def finish(self, prediction: Any, volume: Volume) -> Mask:
         """The last step: the mask with its confidence. A scan below `min_confidence` is turned down."""
+        if self.steps:
+            return self.steps.finish(prediction, volume)
         return segmenter.finish(prediction, volume, self.plan, self.min_confidence)
+
+    def stored_option(self, name: str, config: str = "inference") -> Any:
+        """The plain value that the bundles' configs give an option; failing that its default, or None."""
+        default = getattr(Options(), name, None)
+        values = [bundle.options(config).get(name, default) for bundle in self.bundles]
+        if any(value != values[0] for value in values):
+            raise UsageError(f"the configs of the ensemble differ in '{name}'; choose with --{name}")
+        return values[0]
+
+    def scoring_options(self) -> dict[str, Any]:
+        """What the bundles' evaluate.json sets besides the defaults: options of `load`, and `tolerance_mm`."""
+        for bundle in self.bundles:
+            for edit in bundle.edits("evaluate"):
+                where = bundle.config_file("evaluate")
+                raise UsageError(f"the edit of '{edit}' in {where} has no effect here; use python -m monai.bundle run")
+        stored = {name: self.stored_option(name, "evaluate") for name in (*MODEL_OPTIONS, "tolerance_mm")}
+        return {name: value for name, value in stored.items() if value != getattr(Options(), name, None)}
 
     @property
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `load` that give this model again."""
-        names = ("device", "precision", "flips", "any_size", "min_confidence", "trust_config")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*MODEL_OPTIONS, "trust_config")}
 
     @property
     def labels(self) -> dict[int, str]:
+        """The name of each value in a mask."""
         return self.plan.labels
 
     @property
     def plan(self) -> Plan:
+        """The plan of the first bundle."""
         return self.plans[0]
 
     @cached_property
+    def device(self) -> str:
+        """auto, cpu, cuda or cuda:N."""
+        return self._options.device
+
+    @cached_property
+    def precision(self) -> str:
+        """auto, or float32 for the reference result."""
+        return self._options.precision
+
+    @cached_property
+    def flips(self) -> bool:
+        """Whether to average over the flips that the plan allows."""
+        return self._options.flips
+
+    @cached_property
+    def any_size(self) -> bool:
+        """Whether to take scans far wider than the training scans."""
+        return self._options.any_size
+
+    @cached_property
+    def min_confidence(self) -> Any:
+        """A scan whose mask is expected to have a lower Dice is turned down. None is the model's own limit."""
+        return self._options.min_confidence
+
+    @cached_property
     def bundles(self) -> list[Bundle]:
-        return [Bundle.find(name).trained() for name in self._names]
+        """The trained bundles. One with an edited config is refused here, unless it is trusted."""
+        bundles = [Bundle.find(name, self.trust_config).trained() for name in self._names]
+        for bundle in bundles:
+            bundle.check_trusted("inference")
+        return bundles
+
+    @cached_property
+    def steps(self) -> ConfiguredSteps | None:
+        """An edited config's transforms and inferer. None for those that training wrote, which need no torch."""
+        edited = [bundle for bundle in self.bundles if bundle.edits("inference")]
+        if not edited:
+            return None
+        if len(self.bundles) > 1:
+            raise UsageError(f"{edited[0].root.name} has edited steps, so it cannot be part of an ensemble")
+        with without_telemetry():
+            from slicewise.inference.configured import ConfiguredSteps
+
+        return ConfiguredSteps.of(edited[0], self._given)
 
     @cached_property
     def plans(self) -> list[Plan]:
+        """The plan of each bundle, once they are known to fit each other and the options."""
         if self.precision not in PRECISIONS:
             raise unknown_name("precision", str(self.precision), PRECISIONS)
         first, *others = plans = [bundle.plan() for bundle in self.bundles]
@@ -103,17 +196,31 @@ class Model:
 
     @cached_property
     def members(self) -> list[Member]:
-        return [
-            Member(plan, self._predictor(bundle, plan)) for bundle, plan in zip(self.bundles, self.plans, strict=True)
-        ]
+        """Each network with its plan, compiled for the device."""
+        if self.steps:
+            return self.steps.members
+        members = []
+        for bundle, plan in zip(self.bundles, self.plans, strict=True):
+            with bundle.in_use():
+                members.append(Member(plan, self._predictor(bundle, plan)))
+        return members
 
     @cached_property
     def identity(self) -> str:
         """Differs between any two models that may give different masks."""
+        if self.steps:
+            return self.steps.identity
         networks = [bundle.network_digest for bundle in self.bundles]
         # A field that a plan's file lacks does not count, so that results on a server keep their UIDs.
         plans = [plan.model_dump(exclude={"widest_mm"}, exclude_unset=True) for plan in self.plans]
         return digest(networks, plans, self.precision, self.flips)
+
+    @cached_property
+    def _options(self) -> Options:
+        if self.steps:
+            return self.steps.model._options
+        stored = {name: self.stored_option(name) for name in MODEL_OPTIONS if name not in self._given}
+        return Options.parse(stored | self._given, "option")
 
     def _predictor(self, bundle: Bundle, plan: Plan) -> Predictor:
         may_use_gpu = (
@@ -129,25 +236,31 @@ class Model:
                     load_network(bundle), plan, device, torch.float32 if self.precision == "float32" else None
                 )
 
-        from slicewise.inference.openvino_runtime import OpenVinoPredictor, network_graph
+        with without_telemetry():
+            from slicewise.inference.openvino_runtime import OpenVinoPredictor, network_graph
 
         return OpenVinoPredictor(network_graph(bundle, plan), plan, self.precision)
 
 
 def load(
     model: str | Path | Sequence[str | Path],
-    device: str = "auto",
-    precision: str = "auto",
-    flips: bool = False,
-    any_size: bool = False,
-    min_confidence: float = MIN_CONFIDENCE,
+    device: str | None = None,
+    precision: str | None = None,
+    flips: bool | None = None,
+    any_size: bool | None = None,
+    min_confidence: float | None = None,
     trust_config: bool = False,
 ) -> Model:
-    """Open a trained bundle's folder or a shipped bundle's name. Several of them make an ensemble."""
+    """Open a trained bundle's folder or a shipped bundle's name. Several of them make an ensemble.
+
+    An option that is not given comes from the bundle's inference.json. A bundle whose steps were edited, or whose
+    network is neither slicewise's nor MONAI's, could run any code, and opens only with `trust_config`.
+    """
     return Model(model, device, precision, flips, any_size, min_confidence, trust_config).load()
 
 
 def as_volume(scan: str | Path | Volume) -> Volume:
+    """The volume in an image file or in a folder with one DICOM series."""
     if isinstance(scan, Volume):
         return scan
 

@@ -13,6 +13,7 @@ _INTERRUPTED = 130
 
 
 def show_messages() -> None:
+    """Print slicewise's progress lines. Only a command does this; a library call leaves logging alone."""
     logger = logging.getLogger("slicewise")
     if not logger.handlers:
         if isinstance(sys.stdout, io.TextIOWrapper):

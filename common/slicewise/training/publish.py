@@ -15,6 +15,8 @@ from slicewise import __version__
 from slicewise.plan.plan import Plan
 from slicewise.reports.pages import render
 from slicewise.store.bundle import Bundle
+from slicewise.store.metadata import data_format, inert
+from slicewise.store.written import brought_up_to_date
 from slicewise_data.core.errors import UsageError
 from slicewise_data.core.files import write_json, write_text
 
@@ -24,6 +26,8 @@ _ENTRIES = ("LICENSE", "docs", "configs", "models")
 
 @dataclass
 class TrainedModel:
+    """All that goes into a trained bundle."""
+
     template: Bundle
     definition: dict[str, Any]
     plan: Plan
@@ -40,6 +44,7 @@ def work_folder(output: Path) -> Path:
 
 
 def check_destination(output: Path, overwrite: bool) -> None:
+    """Refuse a folder in which publishing would replace anything that the user has not agreed to lose."""
     if Bundle(output).is_shipped:
         raise UsageError(f"{output} lies among the shipped bundles, which are read-only; choose another output_dir")
     if output.exists() and not output.is_dir():
@@ -48,10 +53,10 @@ def check_destination(output: Path, overwrite: bool) -> None:
         if not overwrite:
             raise UsageError(f"{output} already holds a trained model; choose another output_dir, or set overwrite")
     # Unless a kill interrupted the moves in `publish`, these are the user's own files.
-    elif (taken := [name for name in _ENTRIES if (output / name).exists()]) and not (
-        work_folder(output) / "new"
-    ).exists():
-        raise UsageError(f"{output} already has its own {taken[0]}; choose another output_dir")
+    elif not (work_folder(output) / "new").exists():
+        for name in _ENTRIES:
+            if (output / name).exists():
+                raise UsageError(f"{output} already has its own {name}; choose another output_dir")
 
 
 def publish(model: TrainedModel, output: Path) -> None:
@@ -62,23 +67,32 @@ def publish(model: TrainedModel, output: Path) -> None:
     output.mkdir(parents=True, exist_ok=True)
     if Bundle(output).is_trained:
         shutil.rmtree(previous, ignore_errors=True)
-    for name in reversed(_ENTRIES):
+    entries = [name for name in ("scripts", *_ENTRIES) if (staged.root / name).exists()]
+    for name in reversed(entries):
         if (output / name).exists():
             previous.mkdir(exist_ok=True)
             shutil.move(output / name, previous / (f"interrupted_{name}" if (previous / name).exists() else name))
-    for name in _ENTRIES:
+    for name in entries:
         shutil.move(staged.root / name, output / name)
     staged.root.rmdir()
 
 
 def usage_hint(output: Path) -> str:
+    """The command that runs a new bundle."""
     return f"Use it with: slicewise segment {shlex.quote(str(output))} INPUT --output_dir OUTPUT"
 
 
 def _write(model: TrainedModel, bundle: Bundle) -> None:
-    for name in ("train", "inference", "evaluate"):
-        config = model.template.config(name) | {"network_def": model.definition}
-        write_json(bundle.config_file(name), config | (model.choices if name == "train" else {}))
+    template, network = model.template, {"network_def": model.definition}
+    write_json(bundle.config_file("train"), template.config("train") | network | model.choices)
+    write_json(bundle.config_file("inference"), brought_up_to_date("inference", template.config("inference")) | network)
+    scoring = brought_up_to_date("evaluate", template.config("evaluate"))
+    write_json(bundle.config_file("evaluate"), {key: scoring[key] for key in scoring if key != "network_def"})
+    if (template.root / "scripts").is_dir():
+        # By MONAI's convention, this is the code that the configs name.
+        shutil.copytree(
+            template.root / "scripts", bundle.root / "scripts", ignore=shutil.ignore_patterns("__pycache__")
+        )
     write_json(bundle.config_file("metadata"), _metadata(model))
     write_json(bundle.config_file("plan"), model.plan.model_dump(mode="json"))
     write_json(bundle.scores_file, model.facts)
@@ -91,14 +105,15 @@ def _write(model: TrainedModel, bundle: Bundle) -> None:
 
 
 def network_name(definition: Mapping[str, Any]) -> str:
+    """The name of a definition's class, without its module."""
     return definition["_target_"].rpartition(".")[2]
 
 
 def _metadata(model: TrainedModel) -> dict[str, Any]:
     plan, metadata = model.plan, model.template.config("metadata")
-    # MONAI would run a name that starts with one of these as code, a reference or a macro.
-    names = [plan.labels[value].lstrip("$@% ") for value in plan.class_of]
-    metadata |= {
+    names = [inert(plan.labels[value]) for value in plan.class_of]
+    return metadata | {
+        "name": network_name(model.definition),
         "version": "1.0.0",
         "changelog": {"1.0.0": f"Made with slicewise {__version__}"},
         "monai_version": monai.__version__,
@@ -109,20 +124,5 @@ def _metadata(model: TrainedModel) -> dict[str, Any]:
         "description": f"{network_name(model.definition)} for {', '.join(names)} in {plan.modality}",
         "authors": "See docs/README.md",
         "copyright": "See LICENSE",
+        "network_data_format": data_format(plan),
     }
-    image, pred = metadata["network_data_format"]["inputs"]["image"], metadata["network_data_format"]["outputs"]["pred"]
-    offsets = range(-plan.neighbours, plan.neighbours + 1)
-    inputs = [f"slice {offset:+d}, plan channel {number}" for offset in offsets for number in range(len(plan.channels))]
-    image |= {
-        "modality": plan.modality.lstrip("$@% "),
-        "num_channels": plan.in_channels,
-        "spatial_shape": plan.patch_size,
-        "channel_def": dict(enumerate(inputs)),
-    }
-    # Keyed by the value in the mask, which is how MONAI Label reads it.
-    pred |= {
-        "num_channels": plan.out_channels,
-        "spatial_shape": plan.patch_size,
-        "channel_def": {0: "background", **dict(zip(plan.class_of, names, strict=True))},
-    }
-    return metadata
