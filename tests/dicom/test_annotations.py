@@ -22,6 +22,8 @@ from pydicom.uid import generate_uid
 from support import rows, slicewise, voxels
 
 from slicewise_data.core.structures import Structures
+from slicewise_data.datasets import open_dataset
+from slicewise_data.datasets.contoured import contoured_dicom
 from slicewise_data.dicom.derived import DerivedMask, Producer
 from slicewise_data.dicom.rtstruct_writer import write_rtstruct
 from slicewise_data.dicom.seg_writer import write_seg
@@ -62,6 +64,9 @@ def test_overlapping_structures_are_converted_whole_with_colours_and_types(folde
     assert np.array_equal(voxels(result / "structures" / "Cord.nii.gz").T, block([2], 8, 12))
     assert np.bincount(voxels(result / "labels.nii.gz").ravel()).tolist()[1:] == [16, 84]
     assert json.loads((result / "traits.json").read_bytes())["Cord"] == {"colour": [0, 200, 17], "type": "ORGAN"}
+    (case,) = open_dataset(output).cases
+    again = case.read(None)[1]
+    assert np.array_equal(again["Cord/PRV"].T, block([2])) and again.colour_of(again.value_of("Cord")) == (0, 200, 17)
     _, (row,), output = converted(folder, "--structures", "SpinalCord,liver")
     assert labels_of(output, row) == {"Cord": [2]} and not (result / "structures").exists()
     assert "not drawn: liver" in row["reason"]
@@ -113,6 +118,19 @@ def test_our_own_results_give_way_to_the_clinics_labels(folder, images):
     assert outcome(save(folder, version(images, 1, "20010101", name="spleen")))[0] == {"spleen": [1]}
     write_seg(DerivedMask(series, found, Producer("1", "model", was_corrected=True)), folder / "seg.dcm")
     assert outcome(folder)[0] == {"liver": [7], "x": [9], "spleen": [1]}
+
+
+def test_scans_with_only_our_results_or_rejected_labels_are_not_trained_on(tmp_path):
+    for number, approval in enumerate(["APPROVED", "UNAPPROVED", "REJECTED"]):
+        images = slices(fill=number)
+        save(tmp_path / approval, *images, version(images, 1, "20240101", approval))
+    series = only_series(save(tmp_path / "segmented", *slices()))
+    found = Structures(block([7]).T.astype(np.uint8), series.placement.affine, {1: "liver"})
+    write_rtstruct(DerivedMask(series, found, Producer("1", "model")), tmp_path / "result.dcm")
+    dataset = contoured_dicom(tmp_path)
+    assert len(dataset.cases) == 2 and not dataset.problems
+    printed = slicewise("check", tmp_path).out
+    assert "only labels were rejected" in printed and f"{series.name}, whose only labels are a slicewise" in printed
 
 
 def test_a_structure_set_that_is_cut_short_is_named(folder, images):
@@ -224,7 +242,7 @@ def test_an_id_that_the_name_holds_is_not_struck(tmp_path, name, patient_id, sho
 def test_a_file_named_after_the_patient_is_not_quoted(folder, images):
     pydicom.dcmwrite(folder / "RS.Doe.Jane.dcm", version(images, 1, "20240102"))
     _, _, output = converted(save(folder, version(images, 2, "20240101"), structure_set(slices(), {})))
-    assert "Jane" not in str(rows(output)) and "took the labels from RS." in str(rows(output))
+    assert "Jane" not in str(rows(output)) and "took the labels from file-" in str(rows(output))
 
 
 def test_a_copy_with_another_uid_is_harmless(folder, images):

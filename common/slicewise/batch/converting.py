@@ -17,7 +17,7 @@ from slicewise_data.core.orientation import AxisOrder
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import Volume
 from slicewise_data.datasets.inputs import Input
-from slicewise_data.dicom.linking import StrayAnnotationError
+from slicewise_data.dicom.archive import StrayAnnotationError
 from slicewise_data.dicom.series import Series
 from slicewise_data.formats import TRAITS_FILE, format_of, structure_files, write_labels, write_structures, write_traits
 from slicewise_data.formats.nifti import write_array
@@ -50,7 +50,7 @@ class Converting(Task):
 
     def load(self, item: Input) -> Work:
         """Labels that fit no series are a failure, if a scan is left without any."""
-        if isinstance(item.error, StrayAnnotationError) and item.error.leaves_a_volume_unlabelled:
+        if isinstance(item.error, StrayAnnotationError):
             item = replace(item, error=InputError(str(item.error)))
         return super().load(item)
 

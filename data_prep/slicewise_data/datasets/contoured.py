@@ -1,7 +1,7 @@
 """DICOM series with RTSTRUCT or SEG as their labels."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import Volume
 from slicewise_data.datasets.case import Case, Dataset, Problem
 from slicewise_data.dicom.annotations import read_labels
-from slicewise_data.dicom.archive import Archive
+from slicewise_data.dicom.archive import Archive, Rejected
 from slicewise_data.dicom.series import Series
 
 
@@ -25,19 +25,14 @@ def contoured_dicom(root: Path) -> Dataset | None:
         return None
     dataset = Dataset("DICOM with RTSTRUCT or SEG", [])
     labelled = [series for series in found if series.annotations]
-    patients = {_patient(series) for series in labelled}
-    uses = Counter(series.name for series in labelled)
-    for series in labelled:
-        sources = [
-            *(frame.source for frame in series.frames),
-            *(annotation.source for annotation in series.annotations),
-        ]
-        files = tuple(sorted({source.path for source in sources}))
-        dataset.cases.append(Case(series.name, files, partial(_read, series), _patient(series)))
-    dataset.problems += [
-        Problem(name, "several patients or studies share this UID") for name, count in uses.items() if count > 1
-    ]
+    for series in _fit_to_learn_from(labelled, dataset.notes):
+        files = {frame.source.path for frame in series.frames} | {one.source.path for one in series.annotations}
+        dataset.cases.append(Case(series.name, tuple(sorted(files)), partial(_read, series), _patient(series)))
+    for name, count in Counter(series.name for series in labelled).items():
+        if count > 1:
+            dataset.problems.append(Problem(name, "several patients or studies share this UID"))
     # A patient's other series are no problem, but a patient with no labels at all is likely a mistake.
+    patients = {_patient(series) for series in labelled}
     for series in found:
         if _patient(series) not in patients:
             folder = series.info.scrub(str(series.frames[0].source.path.parent))
@@ -45,18 +40,35 @@ def contoured_dicom(root: Path) -> Dataset | None:
     unlabelled = sum(not series.annotations and _patient(series) in patients for series in found)
     if unlabelled:
         dataset.notes.append(f"Left out {unlabelled} other series of these patients, with no RTSTRUCT or SEG.")
-    for annotation, error in archive.stray.items():
+    dataset.problems += _unusable_files(archive, rejected)
+    return dataset
+
+
+def _fit_to_learn_from(labelled: list[Series], notes: list[str]) -> Iterator[Series]:
+    """A model's own results, left in the folder by `segment`, must not pass for labels among people's."""
+    has_peoples = any(not annotation.is_our_result for series in labelled for annotation in series.annotations)
+    for series in labelled:
+        standing = [annotation for annotation in series.annotations if annotation.approval != "REJECTED"]
+        if not standing:
+            notes.append(f"Left out {series.name}, whose only labels were rejected.")
+        elif has_peoples and all(annotation.is_our_result for annotation in standing):
+            notes.append(f"Left out {series.name}, whose only labels are a slicewise model's unapproved results.")
+        else:
+            yield series
+
+
+def _unusable_files(archive: Archive, rejected: list[Rejected]) -> Iterator[Problem]:
+    for annotation, cause in archive.stray.items():
         scrub = annotation.info.scrub
-        dataset.problems.append(Problem(scrub(str(annotation.source)), scrub(str(error))))
+        yield Problem(scrub(str(annotation.source)), scrub(cause))
     needed = {uid for annotation in archive.annotations for uid in annotation.series_uids}
     for item in rejected:
         if isinstance(item.error, NotApplicableError):
             continue
         if item.info is None:
-            dataset.problems.append(Problem(str(item.source), str(item.error)))
+            yield Problem(str(item.source), str(item.error))
         elif item.info.uid in needed or item.info.modality in ("RTSTRUCT", "SEG"):
-            dataset.problems.append(Problem(item.info.uid, item.info.scrub(str(item.error))))
-    return dataset
+            yield Problem(item.info.uid, item.info.scrub(str(item.error)))
 
 
 def _patient(series: Series) -> str:

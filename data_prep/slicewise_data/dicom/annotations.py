@@ -25,7 +25,7 @@ class _File:
 
     @property
     def name(self) -> str:
-        return self.series.info.scrub(self.annotation.info.scrub(self.annotation.source.name))
+        return self.annotation.source.name
 
     @cached_property
     def drawings(self) -> list[Drawing]:

@@ -12,12 +12,16 @@ from slicewise_data.core.errors import InputError, NotApplicableError, Slicewise
 from slicewise_data.dicom import headers
 from slicewise_data.dicom.attributes import text_of
 from slicewise_data.dicom.headers import Frame, SeriesInfo, folder_of
-from slicewise_data.dicom.linking import Linker, StrayAnnotationError
+from slicewise_data.dicom.linking import Linker
 from slicewise_data.dicom.references import Annotation
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.sources import HEAD_BYTES, Source, has_preamble, is_zip, may_be_dicom, zip_members
 from slicewise_data.dicom.stacks import Stack, are_in_line, separate
 from slicewise_data.dicom.uids import is_usable, uid_from
+
+
+class StrayAnnotationError(NotApplicableError):
+    """An RTSTRUCT or SEG fits no volume, while a volume has no labels. This fails only jobs that read labels."""
 
 
 @dataclass
@@ -48,8 +52,8 @@ class Archive:
     def __init__(self) -> None:
         self._series: dict[SeriesInfo, _Collected] = {}
         self._annotations: dict[tuple, Annotation] = {}
-        # The annotations that fit no volume, once the contents are known.
-        self.stray: dict[Annotation, StrayAnnotationError] = {}
+        # The annotations that fit no volume, with the cause, once the contents are known.
+        self.stray: dict[Annotation, str] = {}
         self._unreadable: list[Rejected] = []
 
     def add(self, path: Path) -> bool:
@@ -127,19 +131,19 @@ class Archive:
     def _attach_annotations(self, series: list[Series], rejected: list[Rejected]) -> None:
         """The row of an annotation that fits no volume says so."""
         failed = [item.info.uid for item in rejected if item.info and isinstance(item.error, InputError)]
-        linker, rows = Linker(series, failed), {item.info: item for item in rejected}
+        linker, causes = Linker(series, failed), defaultdict(list)
         for annotation in self._annotations.values():
-            name, row = annotation.source.name, rows.get(annotation.info)
             try:
                 linker.attach(annotation)
             except Exception as error:  # Its references are read only now, and may be damaged.
-                stray = StrayAnnotationError(f"the {annotation.modality} {name} is unused: {describe(error)[:200]}")
-                self.stray[annotation] = stray
-                if row and not isinstance(row.error, InputError):
-                    row.error = stray
+                cause = f"the {annotation.modality} {annotation.source.name} is unused: {describe(error)[:200]}"
+                self.stray[annotation] = cause
+                causes[annotation.info].append(cause)
         is_any_unlabelled = not all(volume.annotations for volume in series)
-        for stray in self.stray.values():
-            stray.leaves_a_volume_unlabelled = is_any_unlabelled
+        for item in rejected:
+            if item.info and item.info in causes and isinstance(item.error, NotApplicableError):
+                kind = StrayAnnotationError if is_any_unlabelled else NotApplicableError
+                item.error = kind("; ".join(causes[item.info]))
 
 
 def _substitute_uid(header: pydicom.Dataset, source: Source) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from slicewise_data.core.errors import NotApplicableError
+from slicewise_data.core.errors import InputError
 from slicewise_data.dicom.headers import folder_of
 from slicewise_data.dicom.references import Annotation, ImageReference
 from slicewise_data.dicom.series import Series
@@ -13,13 +13,6 @@ from slicewise_data.dicom.uids import usable
 
 _BY_FRAME = "does not refer to this series, and was matched by its frame of reference"
 _BY_PLACE = "does not refer to this series, and was matched by its patient and its study or folder"
-
-
-class StrayAnnotationError(NotApplicableError):
-    """An RTSTRUCT or SEG that fits no volume. It is a problem only for jobs that read labels."""
-
-    # Whether some volume beside it has no labels, which it may have been meant to give.
-    leaves_a_volume_unlabelled = False
 
 
 class Linker:
@@ -32,7 +25,7 @@ class Linker:
         self._by_patient = self._index(lambda volume: [volume.info.patient_id])
 
     def attach(self, annotation: Annotation) -> None:
-        """Add it to the annotations of each volume that it belongs to, or raise a `StrayAnnotationError`."""
+        """Add it to the annotations of each volume that it belongs to, or raise an `InputError`."""
         volumes, link = self._by_series_or_images(annotation), ""
         if not volumes:
             volumes, link = self._by_other_means(annotation)
@@ -63,24 +56,24 @@ class Linker:
             if holding:
                 return holding
         if len({volume.info.uid for volume in volumes}) < len(volumes):
-            raise StrayAnnotationError(
+            raise InputError(
                 f"its series holds {len(volumes)} volumes, and it refers to the images of none; keep only one with it"
             )
         return volumes
 
     def _by_other_means(self, annotation: Annotation) -> tuple[list[Series], str]:
         if annotation.series_uids & self._failed:
-            raise StrayAnnotationError("the series that it refers to is unreadable")
+            raise InputError("the series that it refers to is unreadable")
         volumes, link = self._in_frames(annotation, annotation.frames_of_reference), _BY_FRAME
         if not volumes:
             volumes, link = self._beside(annotation), _BY_PLACE
         if len(volumes) > 1:
-            raise StrayAnnotationError(
+            raise InputError(
                 f"the series that it refers to is missing, and {len(volumes)} others could be meant; "
                 "add that series, or keep only the right one with it"
             )
         if not volumes:
-            raise StrayAnnotationError("the series that it refers to is missing; add it, or remove this file")
+            raise InputError("the series that it refers to is missing; add it, or remove this file")
         return volumes, link
 
     def _in_frames(self, annotation: Annotation, frames: Iterable[str]) -> list[Series]:
