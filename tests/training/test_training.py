@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import socket
@@ -9,44 +8,38 @@ import time
 import numpy as np
 import pytest
 import torch
-from support import ARCHITECTURES, BRIEF, python, save_nifti, slicewise, small_case, voxels
+from monai.losses import DiceCELoss, DiceLoss
+from support import ARCHITECTURES, BRIEF, python, save_nifti, slicewise, voxels
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from training_support import same_weights, scores, train, weights, write_small
 
 from slicewise.commands.train import configured_trainer
 from slicewise.store.bundle import Bundle
-from slicewise.training.losses import segmentation_loss
+from slicewise.training.losses import LayeredLoss, SegmentationLoss
 from slicewise.training.optimizers import Muon, learning_rate
 from slicewise.training.settings import Settings
 from slicewise_data.datasets import phantom
 
+TWO_PROCESSES = """
+import sys, torch, slicewise
+from ignite.engine import Events
+
+class SaveEachRank:
+    def attach(self, engine):
+        engine.add_event_handler(Events.COMPLETED, self.save)
+
+    def save(self, engine):
+        seen = {"image": engine.state.output[0]["image"], "weights": list(engine.network.parameters())}
+        torch.save(seen, f"{engine.state.rank}.pt")
+
+options = {"steps": 9, "epoch_steps": 3, "batch_size": 2, "plan": {"patch_size": [32, 32]}}
+slicewise.train("s_mlp", sys.argv[1], "two", config={"train#handlers": [SaveEachRank()]}, **options)
+"""
+
 
 @pytest.fixture
 def small(tmp_path):
-    """Two cases of two channels, with gaps in the label values."""
-    for seed in (1, 2):
-        image, labels = small_case(seed)
-        save_nifti(
-            np.stack([image.voxels[0], -image.voxels[0]], -1), image.affine, tmp_path / f"data/images/{seed}.nii"
-        )
-        save_nifti(labels.voxels.astype(np.uint16) * 100, image.affine, tmp_path / f"data/labels/{seed}.nii")
-    return tmp_path / "data"
-
-
-def train(data, output, *options, template="s_mlp"):
-    return slicewise("train", template, "--dataset_dir", data, "--output_dir", output, *BRIEF, *options)
-
-
-def weights(folder):
-    return torch.load(folder / "models/model.pt", weights_only=True)
-
-
-def same_weights(one, other):
-    first, second = weights(one), weights(other)
-    return all(torch.equal(first[key], second[key]) for key in first)
-
-
-def scores(folder):
-    return json.loads((folder / "docs/scores.json").read_text())
+    return write_small(tmp_path / "data")
 
 
 def test_bundle_is_complete_and_fit_to_share(model, dataset):
@@ -105,6 +98,7 @@ def test_cache_is_reused_until_the_data_or_plan_changes(small, tmp_path):
             "optimizer=sgd",
         ),
         *("schedule=cosine", "scale=[0.8,1.2]", "rotation=90", "brightness=0.5", "foreground=0", "weight_decay=0.5"),
+        *("beta2=0.5", "priors=false"),
     ],
 )
 def test_each_setting_changes_what_is_learnt(small, tmp_path, setting):
@@ -132,23 +126,35 @@ def test_published_schedules():
     recipes = {
         name: Settings(**Bundle.find(name).config("train")["recipes"]["paper"]["settings"]) for name in ARCHITECTURES
     }
-    assert learning_rate(recipes["acsnet"], 30 / 150) == pytest.approx(1e-3 * (1 - (30 / 150) ** 0.9))
-    assert learning_rate(recipes["cdca_deeplab"], 0.5) == pytest.approx(0.0014 * 0.5**0.9)
-    assert [learning_rate(recipes["swin_unet"], at) for at in (0, 10 / 150, 1)] == pytest.approx(
-        [1e-6, 5e-4, 1e-6], rel=1e-2
-    )
+
+    def rate(name, progress):
+        return learning_rate(recipes[name], progress, recipes[name].learning_rate)
+
+    assert rate("acsnet", 30 / 150) == pytest.approx(1e-3 * (1 - (30 / 150) ** 0.9))
+    assert rate("cdca_deeplab", 0.5) == pytest.approx(0.0014 * 0.5**0.9)
+    assert [rate("swin_unet", at) for at in (0, 10 / 150, 1)] == pytest.approx([1e-6, 5e-4, 1e-6], rel=1e-2)
+    assert not any(recipe.priors for recipe in recipes.values()) and recipes["swin_unet"].beta2 == 0.999
 
 
-def test_undrawn_structure_and_ignored_voxels_are_not_punished():
-    classes, logits = torch.zeros(1, 1, 4, 4, dtype=torch.uint8), torch.zeros(1, 3, 4, 4)
-    logits[:, 2] = 20
+@pytest.mark.parametrize(
+    "loss",
+    [
+        SegmentationLoss(),
+        DiceCELoss(to_onehot_y=True, softmax=True),
+        DiceLoss(softmax=True),
+        torch.nn.CrossEntropyLoss(),
+    ],
+)
+def test_no_loss_punishes_an_undrawn_structure_or_an_ignored_voxel(loss):
+    label, logits = torch.zeros(1, 1, 4, 4, dtype=torch.uint8), torch.zeros(1, 3, 4, 4)
+    logits[:, 2] = 40
     undrawn, drawn = torch.tensor([[False, False, True]]), torch.zeros(1, 3, dtype=torch.bool)
-    assert segmentation_loss([logits], classes, undrawn, Settings(), [slice(0, 3)]) < 1e-3
-    assert segmentation_loss([logits], classes, drawn, Settings(), [slice(0, 3)]) > 10
-    assert segmentation_loss([logits], classes + 255, drawn, Settings(), [slice(0, 3)]) == 0
-    assert segmentation_loss(
-        [logits, logits[..., :2, :2]], classes, drawn, Settings(side_weight=1), [slice(0, 3)]
-    ) == pytest.approx(40, abs=0.1)
+    layered = LayeredLoss(loss, [slice(0, 3)], side_weight=1)
+    assert layered([logits], label, undrawn) < 1e-3
+    assert layered([logits], label, drawn) > 0.5
+    assert layered([logits], label + 255, drawn) < 1e-6
+    with_side = layered([logits, logits[..., :2, :2]], label, drawn)
+    assert with_side == pytest.approx(2 * layered([logits], label, drawn), rel=1e-3)
 
 
 def test_killed_run_resumes_to_the_same_weights(small, tmp_path):
@@ -177,11 +183,13 @@ def test_early_stopping(small, tmp_path):
     assert scores(tmp_path / "m")["steps"] < 100
 
 
-def test_time_limit_ends_a_run(small, tmp_path):
+def test_time_limit_bounds_the_whole_call_and_is_used(small, tmp_path):
     import slicewise as api
 
-    api.train("s_mlp", small, tmp_path / "m", minutes=0.2, steps=10**7)
-    assert 0 < scores(tmp_path / "m")["steps"] < 10**5
+    # As if 50 seconds of the minute had passed already.
+    began = time.monotonic() - 50
+    api.train("s_mlp", small, tmp_path / "m", minutes=1, steps=10**7, began=began, plan={"patch_size": [32, 32]})
+    assert 54 < time.monotonic() - began < 60 and scores(tmp_path / "m")["steps"] > 0
 
 
 def test_fine_tuning_keeps_what_was_learnt_under_new_labels(model, dataset, tmp_path):
@@ -201,29 +209,16 @@ def test_fine_tuning_keeps_what_was_learnt_under_new_labels(model, dataset, tmp_
     train(dataset, tmp_path / "other", "--finetune", model, template="acsnet").refused("SMLP")
 
 
-def test_two_processes_train_one_model(small, tmp_path):
+def test_two_processes_exchange_gradients_and_write_one_model(small, tmp_path):
+    (tmp_path / "run.py").write_text(TWO_PROCESSES)
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--nproc_per_node=2",
-            "--master_addr=127.0.0.1",
-            f"--master_port={probe.getsockname()[1]}",
-        ]
-    arguments = ["-m", "slicewise", "train", "s_mlp", "--dataset_dir", small, "--output_dir", tmp_path / "two", *BRIEF]
-    result = python(
-        *launcher,
-        *arguments,
-        "--steps",
-        9,
-        "--epoch_steps",
-        3,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        timeout=200,
-    )
-    assert result.succeeded().out.count("Wrote") == 1 and scores(tmp_path / "two")["steps"] == 9
-    train(small, tmp_path / "one", "--steps", 9, "--epoch_steps", 3).succeeded()
-    assert not same_weights(tmp_path / "one", tmp_path / "two")
+        address = ["--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
+    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", *address, tmp_path / "run.py"]
+    python(*launcher, small, cwd=tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=200).succeeded()
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert not torch.equal(first["image"], second["image"])
+    assert all(torch.equal(one, other) for one, other in zip(first["weights"], second["weights"], strict=True))
+    assert scores(tmp_path / "two")["steps"] == 9 and not (tmp_path / "two.work/previous").exists()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -21,13 +21,22 @@ def train(
     overwrite: bool = False,
     network: Mapping[str, Any] | None = None,
     plan: Mapping[str, Any] | None = None,
+    config: Mapping[str, Any] | None = None,
     began: float | None = None,
     **settings: Any,
 ) -> Path:
-    """Train a template, or a trained bundle's network anew, and return the new bundle's folder."""
-    trainer = configured_trainer(template, dataset_dir, output_dir, minutes=minutes, recipe=recipe, device=device)
+    """Train a template, or a trained bundle's network anew, and return the new bundle's folder.
+
+    `network` and `plan` set options of the network and fields of the plan, and `config` replaces items of train.json
+    by their ids. The other keywords are settings. `minutes` counts from `began`, on the monotonic clock.
+    """
+    overrides = {"minutes": minutes, "recipe": recipe, "device": device, **(config or {})}
+    trainer = configured_trainer(template, dataset_dir, output_dir, **overrides)
     trainer.overwrite = overwrite
-    trainer.network, trainer.plan = {**trainer.network, **(network or {})}, {**trainer.plan, **(plan or {})}
+    if network:
+        is_another = "_target_" in network and network["_target_"] != trainer.network["_target_"]
+        trainer.network = dict(network) if is_another else {**trainer.network, **network}
+    trainer.plan = {**trainer.plan, **(plan or {})}
     trainer.settings = {**trainer.settings, **settings}
     trainer.run(began)
     return Path(output_dir)

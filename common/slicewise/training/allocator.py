@@ -13,6 +13,7 @@ _KEPT_BYTES = 2**30
 
 @functools.cache
 def keep_freed_memory() -> None:
+    """This changes the whole process for good, so only a process that exists to train may call it."""
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL("libc.so.6")

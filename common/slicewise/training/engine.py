@@ -1,29 +1,29 @@
 """The Ignite engine that takes optimiser steps on batches of slices."""
 
-import copy
-import itertools
 import logging
 import math
-import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import Events
+from monai.engines import IterationEvents, Trainer
+from monai.handlers import LrScheduleHandler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+from torch.optim.swa_utils import AveragedModel
 
-from slicewise.inference.torch_runtime import autocast, fast_dtype
-from slicewise.networks.base import SliceNetwork
-from slicewise.training.allocator import keep_freed_memory
-from slicewise.training.losses import segmentation_loss
-from slicewise.training.optimizers import Optimizers, learning_rate
+from slicewise.inference.torch_runtime import autocast
+from slicewise.networks.base import SIZE_MULTIPLE, SliceNetwork
+from slicewise.training.failures import blamed
+from slicewise.training.losses import LayeredLoss
+from slicewise.training.optimizers import learning_rate, training_dtype
 from slicewise.training.processes import Processes
-from slicewise.training.sampling import Batch, PatchBatches
+from slicewise.training.sampling import Item, endless
 from slicewise.training.settings import Settings
-from slicewise.training.small_maps import use_small_map_convs
 
 _AVERAGE_EVERY = 4
 # The moving average spans about this share of the steps so far.
@@ -31,46 +31,61 @@ _AVERAGE_SPAN = 0.04
 _DIVERGED_RATIO = 10.0
 
 
-class _AllOutputs(nn.Module):
-    def __init__(self, network: SliceNetwork) -> None:
+@dataclass
+class Parts:
+    """What train.json names, built. The network is on its device already."""
+
+    network: nn.Module
+    loss: LayeredLoss
+    optimizer: torch.optim.Optimizer
+    loader: Any
+    inferer: Callable[..., Any]
+
+
+class _Outputs(nn.Module):
+    """The logits, or where there are side outputs, a list of the logits and those."""
+
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        return self.network.outputs(images)
+    def forward(self, images: Tensor) -> Tensor | list[Tensor]:
+        needs_padding = any(side % SIZE_MULTIPLE for side in images.shape[-2:])
+        if isinstance(self.network, SliceNetwork) and not needs_padding:
+            outputs = self.network.outputs(images)
+            return outputs if len(outputs) > 1 else outputs[0]
+        outputs = self.network(images)
+        # MONAI's DynUNet stacks its side outputs.
+        return list(outputs.unbind(1)) if isinstance(outputs, Tensor) and outputs.ndim == 5 else outputs
 
 
-class SliceTrainer(Engine):
-    """Runs until `total_steps` or the deadline, whichever comes first; the schedule follows the nearer one."""
+class SliceTrainer(Trainer):
+    """Runs until `total_steps` or the deadline, whichever comes first; the schedule follows the nearer one.
+
+    As in MONAI's own trainer, `state.output` lists the step's patches, each with `image`, `label`, `pred` and `loss`.
+    """
 
     def __init__(
-        self,
-        network: SliceNetwork,
-        batches: PatchBatches,
-        settings: Settings,
-        processes: Processes,
-        inferer: Callable[..., Any],
-        total_steps: int,
-        epoch_steps: int,
+        self, parts: Parts, settings: Settings, processes: Processes, total_steps: int, epoch_steps: int
     ) -> None:
-        super().__init__(lambda _, batches: self._step(batches))
-        # Ignite's lines on epochs would crowd out ours, of which MONAI Label shows the last few.
-        self.logger.setLevel(logging.WARNING)
-        self.batches, self.settings, self.processes, self.inferer = batches, settings, processes, inferer
+        epochs = math.ceil(total_steps / epoch_steps)
+        super().__init__(processes.device, epochs, self._step_batches(), epoch_steps, decollate=False)
+        # Ignite's lines on epochs would crowd out ours, and it would repeat each error.
+        self.logger.setLevel(logging.CRITICAL)
+        self.network, self.optimizer, self.inferer = parts.network, parts.optimizer, parts.inferer
+        self.loss_function, self.loader, self.batch_size = parts.loss, parts.loader, parts.loader.batch_size
+        self.settings, self.processes, self.device = settings, processes, processes.device
         self.total_steps, self.epoch_steps = total_steps, epoch_steps
-        self.device = processes.device
-        self.dtype = fast_dtype(self.device) if settings.precision == "auto" else getattr(torch, settings.precision)
-        self.network = network.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        if self.device.type == "cpu":
-            keep_freed_memory()
-            use_small_map_convs(self.network)
-        self.network.recompute_activations = settings.checkpointing
-        self.averaged = copy.deepcopy(self.network).requires_grad_(False) if settings.averaging else self.network
-        self._forward: nn.Module = _AllOutputs(self.network)
+        self.dtype = training_dtype(settings.precision, self.device)
+        self._average = None
+        if settings.averaging:
+            self._average = AveragedModel(self.network, multi_avg_fn=self._blend, use_buffers=True)
+        self._forward: nn.Module = _Outputs(self.network)
         if processes.count > 1:
             self._forward = DistributedDataParallel(self._forward, find_unused_parameters=True)
-        self.optimizers = Optimizers(self.network, settings, self.dtype)
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self._schedulers: list[Any] = []
         self.steps, self.progress = 0, 0.0
         self.first_loss = self.smooth_loss = math.nan
         self.diverged = False
@@ -79,67 +94,106 @@ class SliceTrainer(Engine):
         self.deadline = math.inf
         self._began, self._progress_before = time.monotonic(), 0.0
         self.add_event_handler(Events.ITERATION_COMPLETED, self._advance)
+        self.add_event_handler(Events.TERMINATE, self._finish)
+
+    @property
+    def averaged(self) -> nn.Module:
+        """The network that is validated and kept: the moving average, if there is one."""
+        return self.network if self._average is None else self._average.module
+
+    def hand_over_schedule(self, handlers: Sequence[Any]) -> None:
+        """If any of `handlers` sets the learning rate, our schedule does not."""
+        self._schedulers = [handler.lr_scheduler for handler in handlers if isinstance(handler, LrScheduleHandler)]
 
     def fit(self, deadline: float = math.inf) -> None:
+        """Train from the current step. `deadline` is on the monotonic clock."""
         self.deadline, self._began, self._progress_before = deadline, time.monotonic(), self.progress
-        if self.progress < 1:
-            epochs = math.ceil(self.total_steps / self.epoch_steps)
-            self.load_state_dict({"iteration": self.steps, "epoch_length": self.epoch_steps, "max_epochs": epochs + 1})
-            self.run(self._step_batches())
+        self.state.iteration, self.state.epoch = self.steps, self.steps // self.epoch_steps
+        with closing(self.data_loader):  # type: ignore[type-var]
+            if self.progress < 1:
+                self.run()
 
     def snapshot(self) -> dict[str, Any]:
+        """All that `restore` needs to carry on."""
         return {
-            "network": self.network.state_dict(),
-            "averaged": self.averaged.state_dict(),
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers.members],
-            "scaler": self.scaler.state_dict(),
+            "parts": [part.state_dict() for part in self._stateful()],
             "counters": [self.steps, self.progress, self.first_loss, self.smooth_loss],
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self.network.load_state_dict(snapshot["network"])
-        self.averaged.load_state_dict(snapshot["averaged"])
-        for optimizer, state in zip(self.optimizers.members, snapshot["optimizers"], strict=True):
-            optimizer.load_state_dict(state)
-        self.scaler.load_state_dict(snapshot["scaler"])
+        """Go back to a `snapshot` of a trainer with the same parts."""
+        for part, state in zip(self._stateful(), snapshot["parts"], strict=True):
+            part.load_state_dict(state)
         self.steps, self.progress, self.first_loss, self.smooth_loss = snapshot["counters"]
 
-    def _step_batches(self) -> Iterator[list[Batch]]:
-        count = self.settings.accumulation
-        # On a CPU the cores are all busy with the network, and a batch takes a few percent of a step.
-        workers = min(8, (os.cpu_count() or 1) // self.processes.count) if self.device.type == "cuda" else 0
-        numbers = itertools.count(self.steps * count)
-        loader = iter(DataLoader(self.batches, None, sampler=numbers, num_workers=workers, generator=torch.Generator()))
-        while True:
-            began = time.monotonic()
-            batches = [next(loader) for _ in range(count)]
-            self.seconds_for_data += time.monotonic() - began
-            yield batches
+    def _stateful(self) -> list[Any]:
+        average = [] if self._average is None else [self._average]
+        return [self.network, *average, self.optimizer, self._scaler, *self._schedulers]
 
-    def _step(self, batches: list[Batch]) -> float:
+    def _step_batches(self) -> Iterator[list[Item]]:
+        count = self.settings.accumulation
+        with closing(endless(self.loader, self.steps * count)) as batches:  # type: ignore[type-var]
+            while True:
+                began = time.monotonic()
+                with blamed("train#dataloader"):
+                    step = [next(batches) for _ in range(count)]
+                self.seconds_for_data += time.monotonic() - began
+                yield step
+
+    def _iteration(self, engine: Any, batchdata: Any) -> Any:
         began = time.monotonic()
         # Seeding each step makes dropout repeat after a resume.
         seed = hash((self.settings.seed, self.processes.rank, self.steps)) % 2**63
         (torch.cuda.manual_seed if self.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
         if not self.network.training:
             self.network.train()
-        total = torch.zeros((), device=self.device)
-        for batch in batches:
-            images, classes, unknown = (tensor.to(self.device) for tensor in batch)
-            with autocast(self.device, self.dtype):
-                outputs = self.inferer(images, self._forward)
-            loss = segmentation_loss(outputs, classes, unknown, self.settings, self.batches.plan.layer_channels) / len(
-                batches
-            )
-            self.scaler.scale(loss).backward()
-            total += loss.detach()
-        self.optimizers.step(learning_rate(self.settings, max(self.progress, 0.5 / self.total_steps)), self.scaler)
+        passes = [self._backward(batch, len(batchdata)) for batch in batchdata]
+        loss = torch.stack([outcome["loss"] for outcome in passes]).sum().item()
+        patches = []
+        for outcome in passes:
+            for image, label, logits in zip(outcome["image"], outcome["label"], outcome["pred"], strict=True):
+                patches.append({"image": image, "label": label, "pred": logits, "loss": loss})
+        self.state.batch = self.state.output = patches
+        self.fire_event(IterationEvents.BACKWARD_COMPLETED)
+        self._update_weights()
         self.steps += 1
         self.seconds_for_steps += time.monotonic() - began
-        return total.item()
+        self.fire_event(IterationEvents.MODEL_COMPLETED)
+        return patches
+
+    def _backward(self, batch: Item, batches_in_step: int) -> Item:
+        images, label, unknown = (batch[key].to(self.device) for key in ("image", "label", "unknown"))
+        with autocast(self.device, self.dtype), blamed("the network or train#inferer"):
+            outputs = self.inferer(images, self._forward)
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        self.state.output = {"image": images, "label": label, "pred": outputs[0].detach()}
+        self.fire_event(IterationEvents.FORWARD_COMPLETED)
+        with blamed("loss"):
+            loss = self.loss_function(outputs, label, unknown) / batches_in_step
+            self.state.output["loss"] = loss.detach()
+            self.fire_event(IterationEvents.LOSS_COMPLETED)
+            self._scaler.scale(loss).backward()
+        return self.state.output
+
+    def _update_weights(self) -> None:
+        if not self._schedulers:
+            progress = max(self.progress, 0.5 / self.total_steps)
+            for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+                group["lr"] = learning_rate(self.settings, progress, peak)
+        with blamed("optimizer"):
+            self._scaler.unscale_(self.optimizer)
+            # The scaler leaves the skipping to a fused optimiser, and fused SGD then never initialises its momentum.
+            if not (self._scaler.is_enabled() and self._has_overflowed()):
+                self._scaler.step(self.optimizer)
+        self._scaler.update()
+        self.optimizer.zero_grad()
+
+    def _has_overflowed(self) -> bool:
+        gradients = [weight.grad for weight in self.network.parameters() if weight.grad is not None]
+        return not nn.utils.get_total_norm(gradients, math.inf).isfinite()
 
     def _advance(self) -> None:
-        loss = float(self.state.output)  # type: ignore[arg-type]
+        loss = self.state.output[0]["loss"]
         if self.steps == 1:
             self.first_loss = self.smooth_loss = loss
         self.smooth_loss += (loss - self.smooth_loss) / min(self.steps, 20)
@@ -150,9 +204,20 @@ class SliceTrainer(Engine):
         self.progress, self.diverged = self.processes.from_leader((progress, diverged))
         if self.diverged or self.progress >= 1:
             self.terminate()
-        if self.settings.averaging and not self.diverged and (self.steps % _AVERAGE_EVERY == 0 or self.progress >= 1):
-            share = min(1.0, _AVERAGE_EVERY / (_AVERAGE_SPAN * self.steps))
-            for mean, current in zip(
-                self.averaged.state_dict().values(), self.network.state_dict().values(), strict=True
-            ):
-                mean.lerp_(current, share) if mean.is_floating_point() else mean.copy_(current)
+        if self._average is not None and not self.diverged and self.steps % _AVERAGE_EVERY == 0:
+            self._average.update_parameters(self.network)
+
+    def _finish(self) -> None:
+        if self._average is not None and not self.diverged and self.steps % _AVERAGE_EVERY:
+            self._average.update_parameters(self.network)
+        if self.progress >= 1 and not self.diverged:
+            # Ignite leaves the last epoch open when a run is terminated, and handlers wait for its end.
+            self.fire_event(Events.EPOCH_COMPLETED)
+
+    def _blend(self, means: Any, currents: Any, _: Any) -> None:
+        share = min(1.0, _AVERAGE_EVERY / (_AVERAGE_SPAN * self.steps))
+        for mean, current in zip(means, currents, strict=True):
+            if mean.is_floating_point():
+                mean.lerp_(current, share)
+            else:
+                mean.copy_(current)

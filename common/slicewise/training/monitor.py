@@ -20,9 +20,11 @@ _SECONDS_BETWEEN_UPDATES = 2
 
 
 class Monitor:
+    """Follows a run, and writes its curves and progress.json into `folder`."""
+
     def __init__(self, selection: WeightSelection, folder: Path) -> None:
         self.trainer, self.plan, self.folder = selection.trainer, selection.plan, folder
-        self.best_dice = max(selection.best_dice, 0.0)
+        self.best_dice = selection.best_dice
         self._curves = SummaryWriter(folder / "tensorboard" / time.strftime("%Y%m%d-%H%M%S"))
         layout = "Training {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
         self._bar = tqdm(
@@ -34,6 +36,7 @@ class Monitor:
         selection.listeners.append(self._after_validation)
 
     def close(self) -> None:
+        """Remove the bar, and flush the curves."""
         self._bar.close()
         self._curves.close()
 
@@ -41,15 +44,14 @@ class Monitor:
         trainer, now = self.trainer, time.monotonic()
         if trainer.steps % _CURVE_EVERY == 0:
             self._curves.add_scalar("train/loss", trainer.smooth_loss, trainer.steps)
-            self._curves.add_scalar(
-                "train/learning_rate", trainer.optimizers.members[0].param_groups[0]["lr"], trainer.steps
-            )
+            self._curves.add_scalar("train/learning_rate", trainer.optimizer.param_groups[0]["lr"], trainer.steps)
         status = f"step {trainer.steps}, loss {trainer.smooth_loss:.3f}"
         status += f", best Dice {self.best_dice:.3f}" if self.best_dice else ""
+        tenths = int(10 * trainer.progress)
         if not self._bar.disable:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update(max(min(trainer.progress, 1 - 1e-9) - self._bar.n, 0))
-        elif (tenths := int(10 * trainer.progress)) > self._tenths:
+        elif tenths > self._tenths:
             self._tenths = tenths
             left = (now - self._began) * (1 - trainer.progress) / max(trainer.progress - self._progress_before, 1e-9)
             _log.info("Training %3d%%, %s left, %s", 10 * tenths, tqdm.format_interval(left), status)

@@ -3,10 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from slicewise.inference.torch_runtime import fast_dtype
 from slicewise.training.settings import Settings
 
 # Larger matrices cost more to orthogonalise, on a CPU, than the step gains.
@@ -14,8 +16,8 @@ _LARGEST_ORTHOGONALISED = 160_000
 _NEWTON_SCHULZ_STEPS = 4
 
 
-def learning_rate(settings: Settings, progress: float) -> float:
-    """The rate after `progress`, from 0 to 1, of the run."""
+def learning_rate(settings: Settings, progress: float, peak: float) -> float:
+    """The rate after `progress`, from 0 to 1, of a run whose highest rate is `peak`."""
     if progress < settings.warmup:
         factor = progress / settings.warmup
     else:
@@ -25,39 +27,66 @@ def learning_rate(settings: Settings, progress: float) -> float:
             "cosine": (1 + math.cos(math.pi * decay)) / 2,
             "acsnet": 1 - decay**0.9,
         }[settings.schedule]
-    return settings.lowest_rate + factor * (settings.learning_rate - settings.lowest_rate)
+    return settings.lowest_rate + factor * (peak - settings.lowest_rate)
 
 
-class Optimizers:
-    """The one or two optimisers of a run.
+def training_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The type of the forward pass for a `precision` setting."""
+    return fast_dtype(device) if precision == "auto" else getattr(torch, precision)
 
-    They hold each weight as a view in memory order: given channels-last tensors, torch's fused steps copy every
+
+class RecipeOptimizer(torch.optim.Optimizer):
+    """The `method` of a recipe: `sgd` with momentum 0.9, `adamw`, or `muon` for matrices with AdamW for the rest.
+
+    It holds each weight as a view in memory order: given channels-last tensors, torch's fused steps copy every
     weight, gradient and moment there and back, which takes longer than the network's forward pass.
     """
 
-    def __init__(self, network: nn.Module, settings: Settings, dtype: torch.dtype) -> None:
-        self._views = {weight: _channels_last(weight.detach()) for weight in network.parameters()}
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        method: str = "adamw",
+        lr: float = 1e-3,
+        weight_decay: float = 1e-2,
+        beta2: float = 0.99,
+        precision: str = "auto",
+    ) -> None:
+        if method not in ("sgd", "adamw", "muon"):
+            raise ValueError(f"method is sgd, adamw or muon, not '{method}'")
+        weights = list(params)
+        super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
+        self._views = {weight: _channels_last(weight.detach()) for weight in weights}
         matrices, others = list[Tensor](), list[Tensor]()
         for weight, view in self._views.items():
-            (matrices if settings.optimizer == "muon" and _is_matrix(weight) else others).append(view)
-        decay = settings.weight_decay
-        self.members: list[torch.optim.Optimizer] = [
-            torch.optim.SGD(others, momentum=0.9, weight_decay=decay, fused=True)
-            if settings.optimizer == "sgd"
-            else torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=decay, fused=True)
-        ]
+            (matrices if method == "muon" and _is_matrix(weight) else others).append(view)
+        self._members: list[torch.optim.Optimizer] = []
+        if method == "sgd":
+            self._members.append(torch.optim.SGD(others, momentum=0.9, fused=True))
+        elif others:
+            self._members.append(torch.optim.AdamW(others, betas=(0.9, beta2), fused=True))
         if matrices:
-            self.members.append(Muon(matrices, decay, dtype if dtype == torch.bfloat16 else torch.float32))
+            is_bfloat16 = training_dtype(precision, matrices[0].device) == torch.bfloat16
+            self._members.append(Muon(matrices, weight_decay, torch.bfloat16 if is_bfloat16 else torch.float32))
 
-    def step(self, rate: float, scaler: torch.amp.GradScaler) -> None:
+    def step(self) -> None:  # type: ignore[override]
+        """Update the weights. This uses their gradients up."""
         for weight, view in self._views.items():
             view.grad = None if weight.grad is None else _channels_last(weight.grad).contiguous()
             weight.grad = None
-        for optimizer in self.members:
-            optimizer.param_groups[0]["lr"] = rate
-            scaler.step(optimizer)
-            optimizer.zero_grad()
-        scaler.update()
+        for member in self._members:
+            member.param_groups[0].update({key: self.param_groups[0][key] for key in ("lr", "weight_decay")})
+            member.step()
+            member.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rate, and the state of each optimiser within."""
+        return super().state_dict() | {"members": [member.state_dict() for member in self._members]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take back a `state_dict`."""
+        super().load_state_dict(state_dict)
+        for member, state in zip(self._members, state_dict["members"], strict=True):
+            member.load_state_dict(state)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -82,6 +111,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        """Update the weights, those of one shape together."""
         (group,) = self.param_groups
         by_shape = defaultdict(list)
         for weight in group["params"]:
@@ -90,7 +120,8 @@ class Muon(torch.optim.Optimizer):
         for weights in by_shape.values():
             directions = weights[0].new_empty((len(weights), *weights[0].shape), dtype=self.dtype)
             for weight, direction in zip(weights, directions, strict=True):
-                if "momentum" not in (state := self.state[weight]):
+                state = self.state[weight]
+                if "momentum" not in state:
                     state["momentum"] = torch.zeros_like(weight)
                 direction.copy_(weight.grad.lerp_(state["momentum"].lerp_(weight.grad, 0.1), 0.9))
             updates = _orthogonalised(directions.flatten(2))

@@ -1,4 +1,7 @@
-"""Checkpoints that let the same command carry on after a kill."""
+"""Checkpoints that let the same command carry on after a kill.
+
+Ignite's Checkpoint deletes the old file before it writes the new one, so a kill in between would leave neither.
+"""
 
 import logging
 import time
@@ -24,14 +27,18 @@ class Checkpoints:
         self._saved_at, self._cost = time.monotonic(), 0.0
         processes = self.trainer.processes
         saved = torch.load(path, "cpu", weights_only=True) if processes.leads and path.exists() else None
-        if saved := processes.from_leader(saved if saved and saved["identity"] == identity else None):
+        saved = processes.from_leader(saved if saved and saved["identity"] == identity else None)
+        if saved:
             self.trainer.restore(saved["trainer"])
+            # Once more after the user's handlers, of which one may load starting weights.
+            self.trainer.add_event_handler(Events.STARTED, lambda: self.trainer.restore(saved.pop("trainer")))
             selection.restore(saved["selection"])
             _log.info("Resuming at step %d, %.0f%% through", self.trainer.steps, 100 * self.trainer.progress)
         if processes.leads:
             self.trainer.add_event_handler(Events.ITERATION_COMPLETED, self._save_if_due)
 
     def discard(self) -> None:
+        """Delete the checkpoint of a run that has ended."""
         self.path.unlink(missing_ok=True)
 
     def _save_if_due(self) -> None:

@@ -1,120 +1,157 @@
-"""Batches of augmented patches. A batch depends only on the seed and its number, so runs repeat and resume."""
+"""Patches, and batches of them. A batch depends only on the seed and its number, so runs repeat and resume."""
 
+import itertools
+import os
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-import cv2
 import numpy as np
 import torch
+from monai.transforms import Compose
+from monai.utils import convert_to_tensor
 from torch import Tensor
 
-from slicewise.plan.plan import AXES, PLANE_AXES, Plan
+from slicewise.plan.plan import Plan
+from slicewise.training.augmentation import Place, RandPatchd
 from slicewise.training.cache import CachedCase
+from slicewise.training.failures import blamed
+from slicewise.training.processes import Processes
 from slicewise.training.settings import Settings
-from slicewise.transforms.slicing import along, neighbour_indices
+from slicewise_data.core.errors import UsageError
 
-# How far a patch's centre may stray from its point, as a share of the patch.
-_JITTER = 0.4
-# Shows the network the slices just beyond a structure's end, where it is most easily fooled.
-_SLICE_JITTER = 1.5
-_UNWARPED_SHARE = 0.5
+# A patch, or a batch of them: `image` (channels, H, W); `label` (layers, H, W), the class within each layer;
+# and `unknown` (outputs,), which marks the classes that may be present but undrawn.
+Item = dict[str, Tensor]
 
-
-class Batch(NamedTuple):
-    images: Tensor
-    # (N, layers, H, W): the class within each layer.
-    classes: Tensor
-    # (N, K): classes that may be present but undrawn in each patch.
-    unknown: Tensor
+# Patches never run out, but a loader that shuffles needs a length.
+_LENGTH = 2**20
+_MOST_THREADS = 4
+# MONAI's random transforms keep their state in themselves, so threads take turns.
+_TRANSFORMING = threading.Lock()
 
 
-class PatchBatches(torch.utils.data.Dataset):
-    def __init__(self, cases: Sequence[CachedCase], plan: Plan, settings: Settings, size: int, rank: int = 0) -> None:
-        self.cases, self.plan, self.settings, self.size, self.rank = cases, plan, settings, size, rank
+class Patches(torch.utils.data.Dataset):
+    """The training cases as patches, each cut and then changed by `transform`, the config's `train#preprocessing`."""
+
+    def __init__(
+        self,
+        cases: Sequence[CachedCase],
+        plan: Plan,
+        settings: Settings,
+        processes: Processes,
+        transform: Callable[[Any], Any] | None,
+    ) -> None:
+        self.plan, self.settings, self.processes = plan, settings, processes
+        self.transform = transform if type(transform) is Compose else Compose(transform)
+        steps = self.transform.transforms
+        cuts_itself = bool(steps) and isinstance(steps[0], RandPatchd)
+        self._cut = steps[0] if cuts_itself else RandPatchd()
+        self._first_step = int(cuts_itself)
         # By class: the cases that hold it, each with its rows in `points`.
-        self.holders: dict[int, list[tuple[CachedCase, int, int]]] = defaultdict(list)
+        self._holders: dict[int, list[tuple[CachedCase, int, int]]] = defaultdict(list)
         for case in cases:
-            for number, start, count in zip(*np.unique(case.array("points")[:, 0], True, False, True), strict=True):
-                self.holders[int(number)].append((case, start, count))
+            found = np.unique(case.array("points")[:, 0], return_index=True, return_counts=True)
+            for number, start, count in zip(*found, strict=True):
+                self._holders[int(number)].append((case, start, count))
         # A body outline is in every patch anyway.
         outlines = {plan.class_of[value] for value, traits in plan.traits.items() if traits.type == "EXTERNAL"}
-        self.structures = sorted(self.holders.keys() - {0} - outlines) or sorted(self.holders.keys() - {0}) or [0]
+        drawn = self._holders.keys() - {0}
+        self._structures = sorted(drawn - outlines) or sorted(drawn) or [0]
 
-    def __getitem__(self, number: int) -> Batch:
-        random = np.random.default_rng([self.settings.seed, self.rank, number])
-        plan = self.plan
-        images = np.empty((self.size, *plan.patch_size, plan.in_channels), np.float32)
-        classes = np.empty((self.size, len(plan.layer_values), *plan.patch_size), np.uint8)
-        unknown = np.zeros((self.size, plan.out_channels), bool)
-        # Structures take turns, so that each batch holds as many as it can.
-        turns = random.permutation(self.structures)
-        on_structures = int(self.size * self.settings.foreground + random.random())
-        for row in range(self.size):
-            holders = self.holders[turns[row % len(turns)] if row < on_structures else 0]
-            case, start, count = holders[random.integers(len(holders))]
-            point = case.array("points")[start + random.integers(count), 1:]
-            images[row], classes[row] = self._patch(case, point, random)
-            unknown[row, list(case.unknown)] = True
-        return Batch(torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(classes), torch.from_numpy(unknown))
+    def __len__(self) -> int:
+        return _LENGTH
 
-    def log_shares(self) -> Tensor:
+    def __getitem__(self, number: int) -> Item:
+        return self._items(number, 1)[0]
+
+    def batch(self, number: int, size: int) -> Item:
+        """`size` patches, stacked, in which the structures take turns so that the batch holds as many as it can."""
+        items = self._items(number, size)
+        with blamed("train#preprocessing"):
+            batch = {key: torch.stack([item[key] for item in items]) for key in ("label", "unknown")}
+            channels_last = torch.stack([item["image"].permute(1, 2, 0) for item in items])
+        return batch | {"image": channels_last.permute(0, 3, 1, 2)}
+
+    def log_shares(self, batch_size: int) -> Tensor:
         """How common each class is in the patches, relative to the commonest of its layer."""
-        classes = torch.cat([self[number].classes for number in range(8)])
+        classes = torch.cat([self.batch(number, batch_size)["label"] for number in range(8)])
         shares = []
         for layer, values in enumerate(self.plan.layer_values):
             counts = classes[:, layer].flatten().bincount(minlength=len(values) + 1)[: len(values) + 1]
             shares.append(counts / counts.max().clamp_min(1))
         return torch.cat(shares).clamp_min(1e-3).log()
 
-    def _patch(self, case: CachedCase, point: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        plan, settings = self.plan, self.settings
-        plane = plan.planes[random.integers(len(plan.planes))]
-        axis = PLANE_AXES[plane]
-        stack, labels = along(case.array("image"), plane), along(case.array("classes"), plane)
-        index = int(np.clip(point[axis] + round(random.normal(0, _SLICE_JITTER)), 0, len(stack) - 1))
-        mirrored = np.array([name in plan.flips and random.random() < 0.5 for name in AXES])
-        size, shape = np.array(plan.patch_size), np.array(stack.shape[1:3])
-        # Like a tile at inference, a patch stays within the slice, or has it in the middle if it is the larger.
-        slack = np.abs(shape - size) / 2 + 0.05 * size
-        middle = (shape - 1) / 2
-        centre = np.delete(point, axis) + random.uniform(-_JITTER, _JITTER, 2) * size
-        centre = np.where(
-            shape > size, centre.clip(middle - slack, middle + slack), middle + random.uniform(-1, 1, 2) * slack
-        )
+    def _items(self, number: int, size: int) -> list[Item]:
+        random = np.random.default_rng([self.settings.seed, self.processes.rank, number])
+        turns = random.permutation(self._structures)
+        on_structures = int(size * self.settings.foreground + random.random())
+        items = []
+        for row in range(size):
+            holders = self._holders[turns[row % len(turns)] if row < on_structures else 0]
+            case, start, count = holders[random.integers(len(holders))]
+            point = case.array("points")[start + random.integers(count), 1:]
+            unknown = np.zeros(self.plan.out_channels, bool)
+            unknown[list(case.unknown)] = True
+            place = Place(case, point, self.plan, random)
+            items.append(self._cut({"place": place, "unknown": torch.from_numpy(unknown)}))
+        return self._transformed(items, random) if self.transform.transforms[self._first_step :] else items
 
-        angle = np.deg2rad(random.uniform(-settings.rotation, settings.rotation))
-        rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-        linear = rotation * np.where(np.delete(mirrored, axis), -1, 1) / random.uniform(*settings.scale)
-        if random.random() < _UNWARPED_SHARE:
-            # Interpolation blurs images and roughens labels; inference sees neither.
-            linear = np.diag(np.sign(np.diag(linear)))
-            centre = np.round(centre - (size - 1) / 2) + (size - 1) / 2
-        reach = np.abs(linear) @ size / 2 + 1
-        low, high = np.maximum(centre - reach, 0).astype(int), np.ceil(centre + reach).astype(int) + 1
-        window = (slice(low[0], high[0]), slice(low[1], high[1]))
-        # OpenCV counts (column, row).
-        matrix = np.column_stack([linear[::-1, ::-1], (centre - low - linear @ (size - 1) / 2)[::-1]])
+    def _transformed(self, items: list[Item], random: np.random.Generator) -> list[Item]:
+        changed: list[Item] = []
+        with _TRANSFORMING, blamed("train#preprocessing"):
+            self.transform.set_random_state(int(random.integers(2**32)))
+            for item in items:
+                result = self.transform(item, start=self._first_step)
+                # A cropping transform gives a list of samples.
+                changed += map(_plain, result if isinstance(result, list) else [result])
+        return changed
 
-        def warp(pixels: np.ndarray, outside: float) -> np.ndarray:
-            flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-            return cv2.warpAffine(pixels, matrix, plan.patch_size[::-1], flags=flags, borderValue=outside)
 
-        neighbours = neighbour_indices(index, len(stack), plan.neighbours)[:: -1 if mirrored[axis] else 1]
-        block = np.moveaxis(stack[(neighbours, *window)], -1, 1).astype(np.float32, order="C")
-        gain, offset = random.uniform(-settings.brightness, settings.brightness, 2)
-        for number, fill in enumerate(plan.fill):
-            # Air stays at the window's floor, as it does in any scan.
-            block[:, number] += np.where(block[:, number] > fill, 1, 0 if fill else 1) * (
-                gain * block[:, number] + offset
-            )
-        image = np.stack(
-            [warp(pixels, fill) for group in block for pixels, fill in zip(group, plan.fill, strict=True)], axis=-1
-        )
+def _plain(item: dict[str, Any]) -> Item:
+    """Without MONAI's metadata, which would slow every operation of the network."""
+    image, label, unknown = (convert_to_tensor(item[key], track_meta=False) for key in ("image", "label", "unknown"))
+    if label.is_floating_point() and not torch.equal(label, label.round()):
+        raise UsageError("train#preprocessing blends the label's classes; give the label the mode 'nearest'")
+    if image.shape[1:] != label.shape[1:]:
+        raise UsageError("train#preprocessing gives the image and the label different sizes; list both in its keys")
+    return {"image": image.float(), "label": label.to(torch.uint8), "unknown": unknown}
 
-        def warp_classes(drawn: np.ndarray) -> np.ndarray:
-            present = np.union1d(np.flatnonzero(np.bincount(drawn.ravel())), [0])
-            scores = [warp((drawn == number).astype(np.float32), float(number == 0)) for number in present]
-            return present[np.argmax(scores, axis=0)]
 
-        return image, np.stack([warp_classes(drawn) for drawn in np.moveaxis(labels[(index, *window)], -1, 0)])
+@dataclass
+class PatchLoader:
+    """Endless batches. `num_workers` threads cut them ahead; by default there are threads only beside a GPU.
+
+    Worker processes would run a script that has no main guard again, and on a CPU the network needs all the cores.
+    """
+
+    dataset: Patches
+    batch_size: int
+    num_workers: int | None = None
+
+    def __iter__(self) -> Iterator[Item]:
+        return self.starting_at(0)
+
+    def starting_at(self, first: int) -> Iterator[Item]:
+        """The batches from number `first` on."""
+        processes, threads = self.dataset.processes, self.num_workers
+        if threads is None and processes.device.type != "cpu":
+            threads = min(_MOST_THREADS, (os.process_cpu_count() or 1) // processes.count)
+        cut, numbers = partial(self.dataset.batch, size=self.batch_size), itertools.count(first)
+        if not threads:
+            yield from map(cut, numbers)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            yield from pool.map(cut, numbers, buffersize=2 * threads)
+
+
+def endless(loader: Any, first: int) -> Iterator[Item]:
+    """The batches of any loader. Only ours can start at number `first`; the others start anew."""
+    if isinstance(loader, PatchLoader):
+        yield from loader.starting_at(first)
+    while True:
+        yield from loader

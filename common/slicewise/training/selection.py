@@ -10,9 +10,9 @@ from ignite.engine import Events
 from torch import Tensor
 
 from slicewise.inference.torch_runtime import TorchPredictor
-from slicewise.plan.plan import Plan
 from slicewise.training.engine import SliceTrainer
-from slicewise.training.validation import Scores, Validator
+from slicewise.training.evaluator import CaseEvaluator
+from slicewise.training.validation import Scores
 
 _MOST_VALIDATIONS = 20
 # Of a time limit: the share for validations along the way, and for the final one.
@@ -26,14 +26,15 @@ _FORWARD_SHARE = 0.35
 class WeightSelection:
     """`tiles_per_case` lets it tell from the first steps how much time the final validation will need."""
 
-    def __init__(
-        self, trainer: SliceTrainer, plan: Plan, validator: Validator, tiles_per_case: int, deadline: float
-    ) -> None:
-        self.trainer, self.plan, self.validator = trainer, plan, validator
+    def __init__(self, trainer: SliceTrainer, evaluator: CaseEvaluator, tiles_per_case: int, deadline: float) -> None:
+        self.trainer, self.evaluator = trainer, evaluator
+        self.plan, self.validator = evaluator.plan, evaluator.validator
         self.tiles_per_case, self.deadline = tiles_per_case, deadline
         self.listeners: list[Callable[[Scores], None]] = []
         self.best_weights: dict[str, Tensor] | None = None
-        self.best_dice, self.lowest_loss = -1.0, math.inf
+        # None until something has been validated.
+        self.best_merit: float | None = None
+        self.best_dice, self.lowest_loss = 0.0, math.inf
         self.validated_at, self.validations_without_gain = 0.0, 0
         self._seconds = deadline - time.monotonic()
         self._steps_timed = 0
@@ -45,7 +46,8 @@ class WeightSelection:
         if not trainer.diverged:
             scores = self._validate(self.deadline)
             # Scores on fewer cases cannot be compared with earlier ones, and the end of a schedule is its best guess.
-            if scores.cases < len(self.validator.cases) or scores.mean(self.plan) >= self.best_dice:
+            is_partial = scores.cases < len(self.validator.cases)
+            if is_partial or self.best_merit is None or scores.merit >= self.best_merit:
                 return self._weights(), scores
         if self.best_weights is None:
             return None
@@ -53,21 +55,23 @@ class WeightSelection:
         return self.best_weights, self._validate(self.deadline)
 
     def snapshot(self) -> dict[str, Any]:
+        """All that `restore` needs to carry on."""
         return {
-            "weights": self.best_weights if self.best_dice >= 0 else None,
-            "counters": [self.best_dice, self.validated_at, self.validations_without_gain],
+            "weights": None if self.best_merit is None else self.best_weights,
+            "counters": [self.best_merit, self.best_dice, self.validated_at, self.validations_without_gain],
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
+        """Go back to a `snapshot`."""
         self.best_weights = snapshot["weights"]
-        self.best_dice, self.validated_at, self.validations_without_gain = snapshot["counters"]
+        self.best_merit, self.best_dice, self.validated_at, self.validations_without_gain = snapshot["counters"]
 
     def _after_step(self) -> None:
         trainer = self.trainer
         if trainer.should_terminate:
             return
         self._steps_timed += 1
-        tiles_per_step = trainer.batches.size * trainer.settings.accumulation
+        tiles_per_step = trainer.batch_size * trainer.settings.accumulation
         per_case = _FORWARD_SHARE * trainer.seconds_for_steps / self._steps_timed * self.tiles_per_case / tiles_per_step
         per_round = per_case * len(self.validator.cases)
         if math.isfinite(self.deadline) and self._steps_timed >= 3:
@@ -79,27 +83,28 @@ class WeightSelection:
             per_round / (_INTERIM_SHARE * self._seconds),
         )
         is_due = self.validated_at + interval <= trainer.progress + 1e-9 and trainer.progress <= 1 - interval / 2
+        is_lowest = trainer.smooth_loss < self.lowest_loss
         if trainer.processes.from_leader(is_due):
             self.validated_at = trainer.progress
             if trainer.processes.from_leader(trainer.processes.leads and self._has_stalled()):
                 trainer.progress = 1.0
                 trainer.terminate()
-        elif self.best_dice < 0 and trainer.steps % _SNAPSHOT_EVERY == 0 and trainer.smooth_loss < self.lowest_loss:
+        elif self.best_merit is None and trainer.steps % _SNAPSHOT_EVERY == 0 and is_lowest:
             # Until something is validated, these are what a diverging run falls back on.
             self.lowest_loss, self.best_weights = trainer.smooth_loss, self._weights()
 
     def _has_stalled(self) -> bool:
-        dice = self._validate().mean(self.plan)
+        scores = self._validate()
         self.validations_without_gain += 1
-        if dice > self.best_dice:
-            self.best_dice, self.best_weights, self.validations_without_gain = dice, self._weights(), 0
+        if self.best_merit is None or scores.merit > self.best_merit:
+            self.best_merit, self.best_dice = scores.merit, scores.mean(self.plan)
+            self.best_weights, self.validations_without_gain = self._weights(), 0
         return self.validations_without_gain >= (self.trainer.settings.patience or math.inf)
 
     def _validate(self, deadline: float = math.inf) -> Scores:
         trainer = self.trainer
-        scores = self.validator(
-            self.plan, TorchPredictor(trainer.averaged, self.plan, trainer.device, trainer.dtype), deadline
-        )
+        predict = TorchPredictor(trainer.averaged, self.plan, trainer.device, trainer.dtype)
+        scores = self.evaluator.validate(predict, trainer.state.epoch, deadline)
         for listener in self.listeners:
             listener(scores)
         return scores

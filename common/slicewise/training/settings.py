@@ -10,11 +10,13 @@ from slicewise_data.core.text import as_list
 
 
 class Settings(Record):
+    """Each field is also an option of `slicewise train`."""
+
     seed: NonNegativeInt = Field(0, description="seeds the weights and the sampling")
     split_seed: NonNegativeInt = Field(0, description="seeds the choice of validation patients")
     fold: NonNegativeInt | None = Field(None, description="validate on this fold, counted from 0")
     folds: int = Field(5, ge=2, description="the number of folds")
-    structures: list[str] | None = Field(None, description="train only these structures")
+    structures: list[str] | None = Field(None, description="train only these structures, or those of a structures.csv")
     missing: Literal["unknown", "background"] = Field("unknown", description="what a structure not drawn in a case is")
     cache_dir: Path | None = Field(None, description="where prepared scans are kept")
     licence: str | None = Field(None, description="of the weights; by default the data set's")
@@ -22,6 +24,7 @@ class Settings(Record):
 
     pretrained: bool | Path = Field(True, description="ImageNet weights: true, false or a file")
     finetune: str | None = Field(None, description="start from this trained model")
+    priors: bool = Field(True, description="start the outputs at the classes' frequencies")
 
     steps: PositiveInt | None = Field(None, description="train for exactly this many steps")
     epochs: PositiveInt | None = Field(None, description="train for this many epochs")
@@ -35,6 +38,7 @@ class Settings(Record):
     optimizer: Literal["adamw", "sgd", "muon"] = Field("adamw", description="SGD has momentum 0.9")
     learning_rate: PositiveFloat = Field(1e-3, description="the peak learning rate")
     weight_decay: NonNegativeFloat = Field(1e-2, description="weight decay")
+    beta2: float = Field(0.99, ge=0, lt=1, description="AdamW's second beta")
     schedule: Literal["poly", "cosine", "acsnet"] = Field("poly", description="how the learning rate falls")
     warmup: float = Field(0.03, ge=0, lt=1, description="the share of the run over which the rate rises")
     lowest_rate: NonNegativeFloat = Field(0.0, description="the learning rate at the start and the end")
@@ -52,4 +56,4 @@ class Settings(Record):
     @field_validator("structures", mode="before")
     @classmethod
     def _split_names(cls, value: Any) -> Any:
-        return as_list(value) if isinstance(value, str) else value
+        return as_list(str(value)) if isinstance(value, str | Path) else value

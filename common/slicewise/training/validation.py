@@ -1,9 +1,9 @@
 """Whole-volume Dice on held-out cases, by the same path as inference, and the choice of clean-up."""
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,20 +26,26 @@ _CLOSING_NEEDS_CASES = 3
 
 @dataclass
 class Scores:
+    """What a validation found."""
+
     # By label value, a row per case: Dice as predicted, with only the largest piece, closed, and with both.
     dice: dict[int, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
     cases: int = 0
+    # The key metric, with its sign turned if lower is better.
+    merit: float = 0.0
     samples: list[Sample] = field(default_factory=list)
     # The first case's image, drawn classes and predicted classes, for an overlay.
     example: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def by_label(self, plan: Plan) -> dict[int, float]:
+        """Each structure's mean Dice under the plan's clean-up."""
         return {
             value: float(np.mean(rows, axis=0)[cleanup_column(value, plan)])
             for value, rows in sorted(self.dice.items())
         }
 
     def mean(self, plan: Plan) -> float:
+        """The mean over the structures."""
         return float(np.mean(list(self.by_label(plan).values()) or [0.0]))
 
     def helpful_cleanup(self, one_piece: Collection[int]) -> dict[str, list[int]]:
@@ -55,38 +61,50 @@ class Scores:
         return {"keep_largest": largest, "closing": closing}
 
 
+class Compared(NamedTuple):
+    """A case on its own grid: its (channels, i, j, k) image, and each layer's drawn and predicted class maps."""
+
+    image: np.ndarray
+    layers: list[tuple[np.ndarray, np.ndarray]]
+    # The label values that nobody drew in this case.
+    undrawn: Collection[int]
+
+
 @dataclass
 class Validator:
+    """The held-out cases, and by case name the label values that are not drawn there."""
+
     cases: Sequence[Case]
     uncontoured: Mapping[str, Collection[int]]
 
-    def __call__(self, plan: Plan, predict: Predictor, deadline: float = np.inf) -> Scores:
-        """Score the cases in order. After the first, stop when another would overrun `deadline`."""
-        scores, slowest = Scores(), 0.0
+    def __call__(self, plan: Plan, predict: Predictor) -> Scores:
+        scores = Scores()
         for case in self.cases:
-            if (began := time.monotonic()) + slowest > deadline and scores.cases:
-                break
-            volume, labels = read_as(case, plan.labels, plan.traits)
-            prepared = segmenter.prepare(volume, [plan], any_size=True)
-            prediction = segmenter.predict(prepared, [segmenter.Member(plan, predict)])
-            layers = list(zip(classes_of(labels, plan), prediction.classes, strict=True))
-            if scores.example is None:
-                turn = prepared.grids[0].order.turn
-                best = int((turn(layers[0][0]) > 0).sum(axis=(1, 2)).argmax())
-                image, truth, guess = (turn(array)[best].copy() for array in (volume.voxels[0], *layers[0]))
-                scores.example = image, truth, guess
-            rows = {}
-            for (drawn, predicted), values in zip(layers, plan.layer_values, strict=True):
-                boxes = joint_boxes(drawn, predicted)
-                for number, value in enumerate(values, start=1):
-                    if number in boxes and value not in self.uncontoured.get(case.name, ()):
-                        box = grow(boxes[number], [1] * 3, drawn.shape)
-                        rows[value] = _dice_row(drawn[box], predicted[box], number)
-                        scores.dice[value].append(rows[value])
-            scores.samples.append(Sample(prediction.evidence, rows))
-            scores.cases += 1
-            slowest = max(slowest, time.monotonic() - began)
+            self.score(case, plan, predict, scores)
         return scores
+
+    def score(self, case: Case, plan: Plan, predict: Predictor, scores: Scores) -> Compared:
+        """Segment one case, and add it to `scores`."""
+        volume, labels = read_as(case, plan.labels, plan.traits)
+        prepared = segmenter.prepare(volume, [plan], any_size=True)
+        prediction = segmenter.predict(prepared, [segmenter.Member(plan, predict)])
+        layers = list(zip(classes_of(labels, plan), prediction.classes, strict=True))
+        if scores.example is None:
+            turn = prepared.grids[0].order.turn
+            best = int((turn(layers[0][0]) > 0).sum(axis=(1, 2)).argmax())
+            image, truth, guess = (turn(array)[best].copy() for array in (volume.voxels[0], *layers[0]))
+            scores.example = image, truth, guess
+        rows, undrawn = {}, self.uncontoured.get(case.name, ())
+        for (drawn, predicted), values in zip(layers, plan.layer_values, strict=True):
+            boxes = joint_boxes(drawn, predicted)
+            for number, value in enumerate(values, start=1):
+                if number in boxes and value not in undrawn:
+                    box = grow(boxes[number], [1] * 3, drawn.shape)
+                    rows[value] = _dice_row(drawn[box], predicted[box], number)
+                    scores.dice[value].append(rows[value])
+        scores.samples.append(Sample(prediction.evidence, rows))
+        scores.cases += 1
+        return Compared(volume.voxels, layers, undrawn)
 
 
 def _dice_row(drawn: np.ndarray, predicted: np.ndarray, number: int) -> list[float]:

@@ -23,6 +23,7 @@ _LEAST_SHARE_OF_RECORDED = 0.5
 
 
 def beats(current: Bundle, plan: Plan, scores: Scores, validator: Validator, device: torch.device) -> bool:
+    """Whether the new model, with `scores`, validates at least as well as the `current` one on the same cases."""
     dice = scores.mean(plan)
     recorded = read_json(current.scores_file).get("mean_dice", 0) if current.scores_file.is_file() else 0
     # Against wrong labels both models score next to nothing, and chance would pick between them.
@@ -53,7 +54,7 @@ def facts(
         "training_cases": training_cases,
         "validation_cases": scores.cases,
         "steps": trainer.steps,
-        "batch_size": trainer.batches.size,
+        "batch_size": trainer.batch_size,
         "minutes": round((time.monotonic() - began) / 60, 1),
         "device": trainer.device.type,
         "precision": str(trainer.dtype).removeprefix("torch."),
@@ -65,8 +66,10 @@ def facts(
 
 
 def report(facts: Mapping[str, Any], output: Path) -> None:
+    """Print the scores, and how to use the model."""
     by_structure = ", ".join(f"{name} {dice:.3f}" for name, dice in facts["dice"].items())
     _log.info("Validation Dice %.3f on %d case(s): %s", facts["mean_dice"], facts["validation_cases"], by_structure)
-    if poor := [name for name, dice in facts["dice"].items() if dice < _POOR_DICE]:
+    poor = [name for name, dice in facts["dice"].items() if dice < _POOR_DICE]
+    if poor:
         _log.warning("Do not rely on it for %s: train for longer or on more cases.", ", ".join(poor))
     _log.info("Wrote %s. %s", output, usage_hint(output))

@@ -1,0 +1,113 @@
+"""Cutting a patch from a prepared scan, at a random angle, zoom and brightness."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from monai.transforms import RandomizableTrait, Transform
+
+from slicewise.plan.plan import AXES, PLANE_AXES, Plan
+from slicewise.training.cache import CachedCase
+from slicewise.transforms.slicing import along, neighbour_indices
+from slicewise_data.core.errors import UsageError
+
+# How far a patch's centre may stray from its point, as a share of the patch.
+_JITTER = 0.4
+# Shows the network the slices just beyond a structure's end, where it is most easily fooled.
+_SLICE_JITTER = 1.5
+_UNWARPED_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a patch is wanted: near the (z, y, x) `point` of `case`. `random` makes every other choice."""
+
+    case: CachedCase
+    point: np.ndarray
+    plan: Plan
+    random: np.random.Generator
+
+
+class RandPatchd(Transform, RandomizableTrait):
+    """Replaces the item's `place` by an `image` (channels, H, W) and a `label` (layers, H, W), flipped by the plan.
+
+    `rotation` is the largest angle in degrees, `scale` the range of zoom, and `brightness` the largest change of
+    brightness and contrast. The warp is part of the cut, so that a turned patch has no empty corners.
+    """
+
+    def __init__(self, rotation: float = 0.0, scale: tuple[float, float] = (1.0, 1.0), brightness: float = 0.0) -> None:
+        self.rotation, self.scale, self.brightness = rotation, scale, brightness
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        item = dict(data)
+        if "place" not in item:
+            raise UsageError("RandPatchd cuts the patch, so it comes first in train#preprocessing, and only once")
+        image, classes = self._cut(item.pop("place"))
+        return item | {"image": torch.from_numpy(image).permute(2, 0, 1), "label": torch.from_numpy(classes)}
+
+    def _cut(self, place: Place) -> tuple[np.ndarray, np.ndarray]:
+        plan, random = place.plan, place.random
+        plane = plan.planes[random.integers(len(plan.planes))]
+        axis = PLANE_AXES[plane]
+        stack, labels = along(place.case.array("image"), plane), along(place.case.array("classes"), plane)
+        index = int(np.clip(place.point[axis] + round(random.normal(0, _SLICE_JITTER)), 0, len(stack) - 1))
+        mirrored = np.array([name in plan.flips and random.random() < 0.5 for name in AXES])
+        centre = _centre(np.delete(place.point, axis), np.array(stack.shape[1:3]), np.array(plan.patch_size), random)
+        warp = self._warp(centre, np.delete(mirrored, axis), plan, random)
+
+        neighbours = neighbour_indices(index, len(stack), plan.neighbours)[:: -1 if mirrored[axis] else 1]
+        block = np.moveaxis(stack[(neighbours, *warp.window)], -1, 1).astype(np.float32, order="C")
+        gain, offset = random.uniform(-self.brightness, self.brightness, 2)
+        for number, fill in enumerate(plan.fill):
+            # Air stays at the window's floor, as it does in any scan.
+            changes = np.where(block[:, number] > fill, 1, 0 if fill else 1)
+            block[:, number] += changes * (gain * block[:, number] + offset)
+        channels = []
+        for neighbour in block:
+            channels += [warp.image(pixels, fill) for pixels, fill in zip(neighbour, plan.fill, strict=True)]
+        layers = [warp.classes(drawn) for drawn in np.moveaxis(labels[(index, *warp.window)], -1, 0)]
+        return np.stack(channels, axis=-1), np.stack(layers).astype(np.uint8)
+
+    def _warp(self, centre: np.ndarray, mirrored: np.ndarray, plan: Plan, random: np.random.Generator) -> _Warp:
+        size = np.array(plan.patch_size)
+        angle = np.deg2rad(random.uniform(-self.rotation, self.rotation))
+        rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        linear = rotation * np.where(mirrored, -1, 1) / random.uniform(*self.scale)
+        if random.random() < _UNWARPED_SHARE:
+            # Interpolation blurs images and roughens labels; inference sees neither.
+            linear = np.diag(np.sign(np.diag(linear)))
+            centre = np.round(centre - (size - 1) / 2) + (size - 1) / 2
+        reach = np.abs(linear) @ size / 2 + 1
+        low, high = np.maximum(centre - reach, 0).astype(int), np.ceil(centre + reach).astype(int) + 1
+        # OpenCV counts (column, row).
+        matrix = np.column_stack([linear[::-1, ::-1], (centre - low - linear @ (size - 1) / 2)[::-1]])
+        return _Warp((slice(low[0], high[0]), slice(low[1], high[1])), matrix, plan.patch_size[::-1])
+
+
+def _centre(point: np.ndarray, shape: np.ndarray, size: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Like a tile at inference, a patch stays within the slice, or has it in the middle if it is the larger."""
+    slack, middle = np.abs(shape - size) / 2 + 0.05 * size, (shape - 1) / 2
+    near_point = (point + random.uniform(-_JITTER, _JITTER, 2) * size).clip(middle - slack, middle + slack)
+    near_middle = middle + random.uniform(-1, 1, 2) * slack
+    return np.where(shape > size, near_point, near_middle)
+
+
+@dataclass(frozen=True)
+class _Warp:
+    """`matrix` takes a patch's pixels to those of the slice's `window`."""
+
+    window: tuple[slice, slice]
+    matrix: np.ndarray
+    size: tuple[int, int]
+
+    def image(self, pixels: np.ndarray, outside: float) -> np.ndarray:
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        return cv2.warpAffine(pixels, self.matrix, self.size, flags=flags, borderValue=outside)
+
+    def classes(self, drawn: np.ndarray) -> np.ndarray:
+        present = np.union1d(np.flatnonzero(np.bincount(drawn.ravel())), [0])
+        scores = [self.image((drawn == number).astype(np.float32), float(number == 0)) for number in present]
+        return present[np.argmax(scores, axis=0)]
