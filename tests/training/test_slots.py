@@ -123,7 +123,7 @@ def test_stock_handlers_see_the_network_that_trains(small, tmp_path, capsys):
 
 
 def test_stock_metrics_score_whole_cases_and_agree_with_ours(small, tmp_path):
-    names = {"dice": "MeanDice", "iou": "MeanIoU", "distance": "HausdorffDistance"}
+    names = {"dice": "MeanDice", "iou": "MeanIoUHandler", "distance": "HausdorffDistance"}
     metrics = {
         name: {"_target_": target, "include_background": False, "output_transform": PRED_AND_LABEL}
         for name, target in names.items()

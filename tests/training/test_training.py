@@ -154,7 +154,7 @@ def test_no_loss_punishes_an_undrawn_structure_or_an_ignored_voxel(loss):
     assert layered([logits], label, drawn) > 0.5
     assert layered([logits], label + 255, drawn) < 1e-6
     with_side = layered([logits, logits[..., :2, :2]], label, drawn)
-    assert with_side == pytest.approx(2 * layered([logits], label, drawn), rel=1e-3)
+    assert torch.isclose(with_side, 2 * layered([logits], label, drawn), rtol=1e-3)
 
 
 def test_killed_run_resumes_to_the_same_weights(small, tmp_path):

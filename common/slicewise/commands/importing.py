@@ -65,6 +65,7 @@ _WHOLE_SLICES = {"window_range": (0, 1), "stretch": True, "interpolate_slices": 
 def import_checkpoint(
     name: str, checkpoint: Path, output: Path, labels: Sequence[str], overrides: Mapping[str, Any], overwrite: bool
 ) -> None:
+    """Write `checkpoint` as a bundle of the template `name`. `overrides` changes the plan that is assumed."""
     output = output.resolve()
     check_destination(output, overwrite)
     check_plan_overrides(overrides)
@@ -92,10 +93,10 @@ def import_checkpoint(
     definition = template.network_definition() | options
     network = build_network(definition)
     own = network.state_dict()
-    wrong = [
-        key for key in own if "num_batches" not in key and (key not in state or state[key].shape != own[key].shape)
-    ]
-    if wrong := [*wrong, *(state.keys() - own.keys())]:
+    needed = [key for key in own if "num_batches" not in key]
+    wrong = [key for key in needed if key not in state or state[key].shape != own[key].shape]
+    wrong += sorted(state.keys() - own.keys())
+    if wrong:
         raise InputError(
             f"{checkpoint.name} does not fit {name}: {len(wrong)} missing, extra or misshapen tensor(s): {wrong[0]}"
         )
@@ -112,7 +113,10 @@ def _swin_unet(published: State) -> tuple[State, dict[str, Any], dict[str, Any]]
     # The published network copies a grey slice to three channels, which equals one channel with summed filters.
     state["embed.weight"] = state["embed.weight"].sum(dim=1, keepdim=True)
     state["classifier.weight"] = state["classifier.weight"].flatten(1)
-    depths = [len({key.split(".")[2] for key in state if key.startswith(f"encoders.{stage}.")}) for stage in range(4)]
+    depths = []
+    for stage in range(4):
+        blocks = {key.split(".")[2] for key in state if key.startswith(f"encoders.{stage}.")}
+        depths.append(len(blocks))
     window = (math.isqrt(len(state["encoders.0.0.attn.relative_position_bias_table"])) + 1) // 2
     options = {"in_channels": 1, "out_channels": len(state["classifier.weight"]), "depths": depths, "window": window}
     fields = {
@@ -131,8 +135,9 @@ def _acsnet(published: State) -> tuple[State, dict[str, Any], dict[str, Any]]:
     state = _renamed(published, r"(module\.)?", _ACSNET_NAMES)
     if len(state["head.2.bias"]) == 1:
         # The softmax of (0, z) is the sigmoid of z.
-        for key in (key for key in list(state) if re.fullmatch(r"(head|sides\.\d)\.2\.(weight|bias)", key)):
-            state[key] = torch.cat([torch.zeros_like(state[key]), state[key]])
+        for key, tensor in state.items():
+            if re.fullmatch(r"(head|sides\.\d)\.2\.(weight|bias)", key):
+                state[key] = torch.cat([torch.zeros_like(tensor), tensor])
     options = {"in_channels": state["encoder.resnet.conv1.weight"].shape[1], "out_channels": len(state["head.2.bias"])}
     fields = {
         "modality": "picture",

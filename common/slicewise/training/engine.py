@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
-from slicewise.inference.torch_runtime import autocast
+from slicewise.inference.torch_runtime import autocast, exact_float32
 from slicewise.networks.base import SIZE_MULTIPLE, SliceNetwork
 from slicewise.training.failures import blamed
 from slicewise.training.losses import LayeredLoss
@@ -109,7 +109,7 @@ class SliceTrainer(Trainer):
         """Train from the current step. `deadline` is on the monotonic clock."""
         self.deadline, self._began, self._progress_before = deadline, time.monotonic(), self.progress
         self.state.iteration, self.state.epoch = self.steps, self.steps // self.epoch_steps
-        with closing(self.data_loader):  # type: ignore[type-var]
+        with exact_float32(self.device, self.dtype), closing(self.data_loader):  # type: ignore[type-var]
             if self.progress < 1:
                 self.run()
 

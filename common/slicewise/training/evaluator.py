@@ -100,7 +100,9 @@ def named_metrics(key_metric: Any) -> dict[str, Metric]:
     if not isinstance(key_metric, dict):
         metrics = {"val_mean_dice" if isinstance(key_metric, StructureDice) else "val_metric": key_metric}
     if not metrics or not all(hasattr(metric, "attach") for metric in metrics.values()):
-        raise UsageError("validate#key_metric takes Ignite metrics, such as MONAI's handlers MeanDice and MeanIoU")
+        raise UsageError(
+            "validate#key_metric takes Ignite metrics, such as MONAI's handlers MeanDice or MeanIoUHandler"
+        )
     return metrics
 
 
