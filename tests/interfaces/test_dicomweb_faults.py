@@ -18,8 +18,13 @@ from slicewise_data.dicom import web
 from slicewise_data.dicom.pacs import Pacs
 
 LEVELS = {"studies": "StudyInstanceUID", "series": "SeriesInstanceUID", "instances": "SOPInstanceUID"}
-LISTED = [*LEVELS.values(), "PatientID", "Modality"]
+LISTED = [*LEVELS.values(), "PatientID", "Modality", "StudyDate"]
 MORE = '299 mock: "There are additional results that can be requested"'
+
+
+def matches(key, value, wanted):
+    low, is_range, high = wanted.partition("-")
+    return low <= value <= (high or "9") if key == "StudyDate" and is_range else fnmatch.fnmatchcase(value, wanted)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -28,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
         words, query = url.path.strip("/").split("/"), dict(parse_qsl(url.query))
         filters = {LEVELS[level]: uid for level, uid in zip(words[::2], words[1::2], strict=False)}
         filters |= {key: value for key, value in query.items() if key in server.searchable}
-        found = [one for one in server.held if all(fnmatch.fnmatchcase(one[k], v) for k, v in filters.items())]
+        found = [one for one in server.held if all(matches(k, one[k], v) for k, v in filters.items())]
         if server.is_down(words):
             self.reply(503)
         elif len(words) % 2:
@@ -203,7 +208,7 @@ def test_implicit_vr_is_never_sent(server, studies, tmp_path):
 
 def fill(server, patients):
     for number, patient in enumerate(patients):
-        server.held.append(dict(zip(LISTED, [f"1.{patient}", f"2.{number}", "3", str(patient), "CT"], strict=True)))
+        server.held.append(dict(zip(LISTED, [f"1.{patient}", f"2.{number}", "3", str(patient), "CT", ""], strict=True)))
 
 
 @pytest.mark.parametrize(("pages", "warns"), [(True, True), (False, True), (False, False)])
@@ -220,3 +225,12 @@ def test_a_capped_search_goes_by_study_or_is_refused(server, model, tmp_path):
     assert len(Pacs(server.url).series()) == 9
     server.cap, server.warns = 2, True
     slicewise("segment", model, server.url, "--output_dir", tmp_path).refused("only 2 series", "--study_uid", status=1)
+
+
+def test_a_silent_cap_shows_in_the_dates_where_the_server_has_no_wildcards(server):
+    fill(server, range(6))
+    for number, one in enumerate(server.held):
+        one["StudyDate"] = f"2024010{number + 1}"
+    server.cap, server.pages, server.searchable = 4, False, ["StudyDate"]
+    with pytest.raises(InputError, match="only 4 series"):
+        Pacs(server.url).series()

@@ -102,6 +102,13 @@ class SeriesSearch:
     def _narrower_answers(self, first: set[SeriesInfo]) -> Iterator[set[SeriesInfo]]:
         for uid in sorted(self._studies()[0] - {info.study_uid for info in first}):
             yield self._series(StudyInstanceUID=uid)[0]
+        dates = sorted(info.study_date for info in first if re.fullmatch(r"\d{8}", info.study_date))
+        if len(set(dates)) > 1:
+            # Halves of the dates found, or of all time if the user chose none.
+            low, high = (dates[0], dates[-1]) if "StudyDate" in self._filters else ("", "")
+            middle = dates[len(dates) // 2]
+            yield self._series(StudyDate=f"{low}-{middle}")[0]
+            yield self._series(StudyDate=f"{middle}-{high}")[0]
         ids = {info.patient_id for info in first} - {""}
         start = _common_start(ids)
         ends = {*string.digits, *(text[-1] for text in ids)} - _UNSEARCHABLE

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import requests
 import tenacity
-from dicomweb_client import DICOMwebClient, session_utils
+from dicomweb_client import DICOMwebClient
 from requests.auth import HTTPBasicAuth
 
 from slicewise_data.core.errors import InputError, UsageError
@@ -19,7 +19,8 @@ _SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 10, 300
 # Long enough for a server to restart. One that has never answered, or has stayed down, is not waited for as long.
 _SECONDS_OF_RETRIES, _SECONDS_FOR_FIRST_ANSWER = 120, 8
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-_STORE_REPLY_TYPES = ("application/dicom+json", "application/json", "application/dicom+xml", "application/xml")
+_JSON = "application/dicom+json"
+_STORE_REPLY_TYPES = (_JSON, "application/json", "application/dicom+xml", "application/xml")
 
 logging.getLogger("dicomweb_client").setLevel(logging.CRITICAL)
 
@@ -31,6 +32,14 @@ class RefusedError(InputError):
     status = 0
 
 
+class _Session(requests.Session):
+    def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
+        # A query may hold an asterisk as it is, and Orthanc takes only that for a wildcard.
+        path, mark, query = str(request.url).partition("?")
+        request.url = path + mark + query.replace("%2A", "*")
+        return super().prepare_request(request)
+
+
 class Connection:
     """Credentials come from the environment only: a command line ends up in histories and process lists."""
 
@@ -39,8 +48,8 @@ class Connection:
             raise UsageError(
                 "keep credentials out of the URL: set SLICEWISE_DICOMWEB_USER and SLICEWISE_DICOMWEB_PASSWORD"
             )
-        session = session_utils.create_session()
-        session.headers["Accept"] = "application/dicom+json"
+        session = _Session()
+        session.headers["Accept"] = _JSON
         token, user = (os.environ.get(f"SLICEWISE_DICOMWEB_{name}", "") for name in ("TOKEN", "USER"))
         if token.strip():
             session.headers["Authorization"] = f"Bearer {token.strip()}"
@@ -87,7 +96,8 @@ class Connection:
         self.last.status, self.last.warning = reply.status_code, reply.headers.get("Warning", "")
         if reply.request.method == "POST":
             # dicomweb-client reads a store's reasons only under a bare media type, and never those of a 409.
-            media_type = reply.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+            # Orthanc's 409 has no media type, and is in the one that was asked for.
+            media_type = reply.headers.get("Content-Type", _JSON).partition(";")[0].strip().lower()
             reply.headers["Content-Type"] = media_type
             if reply.status_code == HTTPStatus.CONFLICT and media_type in _STORE_REPLY_TYPES:
                 reply.status_code = HTTPStatus.ACCEPTED
