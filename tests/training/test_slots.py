@@ -1,6 +1,7 @@
 """What train.json names is what runs: each slot takes a stock part, and shows its effect."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -165,6 +166,7 @@ def test_monais_unet_trains_segments_and_fine_tunes(small, tmp_path):
     [
         ({"optimizer": SGD}, {"optimizer": "sgd"}, "settings#optimizer has no effect"),
         ({"optimizer#lr": 0.1}, {"learning_rate": 0.2}, "settings#learning_rate has no effect"),
+        ({"los": {}}, {}, "did you mean 'loss'"),
         ({"optimizer": "sgd"}, {}, "settings#optimizer"),
         ({"loss": {"_target_": "DiceLoss"}}, {"dice_weight": 2}, "settings#dice_weight has no effect"),
         ({"loss": {"_target_": "DiceLos"}}, {}, "loss failed"),
@@ -208,6 +210,18 @@ def test_what_cannot_take_effect_is_refused_by_name_before_any_work(config, opti
 def test_a_part_that_does_not_fit_the_data_is_refused(config, options, words, small, tmp_path):
     with pytest.raises(UsageError, match=words):
         train_tiny(small, tmp_path / "m", config, **options)
+
+
+def test_the_manuals_file_of_overrides_runs(small, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    (tmp_path / "own.json").write_text(re.findall(r"```json\n(.*?)```", manual, re.S)[0])
+    monkeypatch.chdir(tmp_path)
+    files = [str(Bundle.find("s_mlp").config_file("train")), "own.json"]
+    brief = {"settings": {"steps": 2, "batch_size": 2}, "plan": {"patch_size": [32, 32], "planes": ["axial"]}}
+    monai.bundle.run(config_file=files, dataset_dir=str(small), output_dir="m", **brief)
+    kept = Bundle(tmp_path / "m").config("train")
+    assert kept["optimizer"]["_target_"] == "torch.optim.AdamW" and len(kept["train"]["random_transforms"]) == 2
+    assert list(Path("checkpoints").glob("*.pt")) and not kept["train"]["handlers"]
 
 
 @pytest.mark.parametrize("stored", ["format_1", "format_2"])

@@ -11,7 +11,7 @@ import torch
 from monai.losses import DiceCELoss, DiceLoss
 from support import ARCHITECTURES, BRIEF, python, save_nifti, slicewise, voxels
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from training_support import same_weights, scores, train, weights, write_small
+from training_support import same_weights, scores, train, train_tiny, weights, write_small
 
 from slicewise.commands.train import configured_trainer
 from slicewise.store.bundle import Bundle
@@ -184,12 +184,10 @@ def test_early_stopping(small, tmp_path):
 
 
 def test_time_limit_bounds_the_whole_call_and_is_used(small, tmp_path):
-    import slicewise as api
-
-    # As if 50 seconds of the minute had passed already.
-    began = time.monotonic() - 50
-    api.train("s_mlp", small, tmp_path / "m", minutes=1, steps=10**7, began=began, plan={"patch_size": [32, 32]})
-    assert 54 < time.monotonic() - began < 60 and scores(tmp_path / "m")["steps"] > 0
+    # As if 48 seconds of the minute had passed already.
+    began = time.monotonic() - 48
+    train_tiny(small, tmp_path / "m", minutes=1, steps=10**7, began=began)
+    assert 52 < time.monotonic() - began < 60 and scores(tmp_path / "m")["steps"] > 0
 
 
 def test_fine_tuning_keeps_what_was_learnt_under_new_labels(model, dataset, tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 from monai.bundle import ConfigWorkflow
 
 from slicewise.store.bundle import Bundle
+from slicewise.store.overrides import check_against
 
 
 def train(
@@ -51,6 +52,9 @@ def configured_trainer(
     given = {key: value for key, value in overrides.items() if value is not None}
     # MONAI warns of a missing logging.conf, which a bundle need not have.
     logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
-    workflow = ConfigWorkflow(str(Bundle.find(template).config_file("train")), **given)
+    bundle = Bundle.find(template)
+    workflow = ConfigWorkflow(str(bundle.config_file("train")), **given)
+    # The config makes the same check as a command does, by ending the process.
+    check_against(workflow.parser.get(), bundle.config("train"), {})
     workflow.initialize()
     return workflow.trainer

@@ -90,6 +90,8 @@ def _build_other(network: Any, definition: Mapping[str, Any]) -> Any:
         module = ConfigParser({"network": {"_target_": network, **_options(definition)}}).get_parsed_content("network")
     if not isinstance(module, torch.nn.Module):
         raise TypeError("it is not a torch module")
+    # Only ours are known to pad an input of any size.
+    module.exports_any_size = False  # type: ignore[assignment]
     return module
 
 

@@ -11,6 +11,7 @@ from monai.bundle import ConfigParser
 
 from slicewise.networks import is_own
 from slicewise.store.bundle import Bundle
+from slicewise.store.written import is_plain
 from slicewise.training.allocator import keep_freed_memory
 from slicewise.training.job import TrainingJob
 from slicewise.training.settings import Settings
@@ -124,7 +125,8 @@ class Trainer:
 
     def _recipes(self, template: Bundle) -> dict[str, dict[str, Any]]:
         """A recipe's network options are those of the template's own network, and do not go with another."""
-        if is_own(self.network) and self.network["_target_"] == template.network_definition()["_target_"]:
+        own = template.config("inference")["network_def"]
+        if is_own(self.network) and self.network["_target_"] == own["_target_"]:
             return self.recipes
         return {name: recipe | {"network": {}} for name, recipe in self.recipes.items()}
 
@@ -144,6 +146,5 @@ class Trainer:
 
 def _is_kept(setting: str, value: Any) -> bool:
     """Not if it is a path, or if MONAI would run it as code, a reference or a macro."""
-    texts = [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
-    is_file = any(text.strip().lower().endswith(".csv") for text in texts)
-    return setting not in _NOT_KEPT and not is_file and not any(text.startswith(("$", "@", "%")) for text in texts)
+    is_table = setting == "structures" and ".csv" in str(value).lower()
+    return setting not in _NOT_KEPT and not is_table and is_plain(value)
