@@ -7,13 +7,15 @@ from itertools import combinations
 import numpy as np
 
 from slicewise.inference.cleanup import clean
-from slicewise.inference.evidence import Evidence
+from slicewise.inference.confidence import judge
+from slicewise.inference.evidence import Evidence, Witness
 from slicewise.inference.mask import Mask
+from slicewise.inference.plausibility import implausibility
 from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.inference.sliding import SLAB_SLICES, Predictor, likely_classes, probability_slices
 from slicewise.plan.plan import AXES, Plan
 from slicewise.transforms.grid import ModelGrid
-from slicewise.transforms.resampling import Scores, blend, resize, weighted_slices
+from slicewise.transforms.resampling import blend, resize, weighted_slices
 from slicewise_data.core.boxes import box_shape, relabel
 from slicewise_data.core.errors import InputError, NotApplicableError
 from slicewise_data.core.threads import made_ahead
@@ -63,10 +65,6 @@ def check_applicable(volume: Volume, plan: Plan) -> None:
         raise InputError(
             f"{volume.source} has {len(volume.voxels)} channel(s), but the model takes {plan.image_channels}"
         )
-    if volume.modality is None and plan.modality == "MR" and volume.looks_like_ct():
-        raise NotApplicableError("its values are those of a CT, but the model is for MR")
-    if volume.modality is None and plan.hounsfield and volume.voxels[0].min() >= 0:
-        raise NotApplicableError("it has no negative value, so it is not in Hounsfield units, but the model is for CT")
 
 
 def _check_width(volume: Volume, grid: ModelGrid, plan: Plan) -> None:
@@ -111,23 +109,39 @@ def predict(
 
 def restored(slices: Iterable[np.ndarray], image: np.ndarray, grid: ModelGrid, plan: Plan) -> Prediction:
     """From (classes, y, x) probabilities for each slice of a prepared image, however they were made."""
-    evidence, layers = Evidence(plan, image, np.array(grid.spacing)), plan.layer_channels
-
-    def witnessed(likely: list[Scores]) -> list[Scores]:
-        evidence.add(likely)
-        return likely
-
+    witness, layers = Witness(plan), plan.layer_channels
     likely = ([likely_classes(scores[channels]) for channels in layers] for scores in slices)
-    return Prediction(grid.restore(map(witnessed, made_ahead(likely, 2 * SLAB_SLICES)), len(layers)), evidence)
+    classes = grid.restore(map(witness.see, made_ahead(likely, 2 * SLAB_SLICES)), len(layers))
+    return Prediction(classes, witness.evidence(image, np.array(grid.spacing)))
 
 
-def finish(prediction: Prediction, volume: Volume, plan: Plan, min_confidence: float = 0.0) -> Mask:
-    """Judge a prediction, clean it up, and give it the data set's own label values. Its class maps are used up."""
+def finish(prediction: Prediction, volume: Volume, plan: Plan, min_confidence: float | None = None) -> Mask:
+    """Judge a prediction, clean it up, and give it the data set's own label values. Its class maps are used up.
+
+    Unless `min_confidence` is 0, a scan is turned down if it is unlike the training scans or its confidence is below
+    that limit, which by default follows from how well the model validated.
+    """
+    judgement = judge(prediction.evidence, plan)
+    doubt = implausibility(volume, plan) or (judgement.doubt and f"it is unlike the training scans: {judgement.doubt}")
+    least = judgement.acceptable if min_confidence is None else min_confidence
+    if min_confidence != 0 and doubt:
+        raise NotApplicableError(doubt)
+    if judgement.overall is not None and judgement.overall < least:
+        raise NotApplicableError(f"its mask would have a confidence of only {judgement.overall:.2f}, below {least:.2f}")
     layers = []
     for classes, values in zip(prediction.classes, plan.layer_values, strict=True):
         clean(classes, values, plan)
-        layers.append(relabel(classes, dict(enumerate(values, start=1))))
-    return Mask(layers, volume.affine, plan.labels, header=volume.header, traits=plan.traits)
+        present = {number: value for number, value in enumerate(values, 1) if judgement.by_value[value] is not None}
+        layers.append(relabel(classes, present))
+    mask = Mask(layers, volume.affine, plan.labels, header=volume.header, traits=plan.traits)
+
+    def shown(confidence: float | None) -> float | None:
+        # The calibration holds only for scans like the training scans.
+        return confidence and (0.0 if doubt else round(confidence, 3))
+
+    mask.confidence = 0.0 if doubt else shown(judgement.overall)
+    mask.confidences = {plan.labels[value]: shown(confidence) for value, confidence in judgement.by_value.items()}
+    return mask
 
 
 def _mirrored_slices(image: np.ndarray, member: Member, axes: tuple[int, ...]) -> Iterator[np.ndarray]:

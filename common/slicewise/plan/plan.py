@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
+from slicewise.plan.experience import Experience
 from slicewise.plan.records import Record
 from slicewise_data.core.anatomy import Colour, colour_of
 from slicewise_data.core.errors import InputError
@@ -70,6 +71,8 @@ class Plan(Record):
     flips: list[Axis] = Field([])
     keep_largest: list[int] = Field([])
     closing: list[int] = Field([])
+    # Absent from formats 1 and 2 and from imported checkpoints, whose masks are judged by general rules.
+    experience: Experience | None = None
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
