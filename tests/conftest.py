@@ -52,6 +52,16 @@ def model(dataset, shared_folder):
 
 
 @pytest.fixture(scope="session")
+def exported(model, shared_folder):
+    """The model as ONNX."""
+    folder = shared_folder / "exported"
+    with FileLock(shared_folder / "exported.lock"):
+        if not folder.exists():
+            slicewise("export", model, "--output_dir", folder).succeeded()
+    return folder
+
+
+@pytest.fixture(scope="session")
 def export(tmp_path_factory):
     """Three DICOM studies that no test writes to."""
     folder = tmp_path_factory.mktemp("export")

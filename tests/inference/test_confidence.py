@@ -12,7 +12,6 @@ import slicewise as api
 from slicewise_data.datasets import phantom
 
 
-
 def head(seed=3):
     """Another part of the body: a ball of soft tissue in a shell of bone, with a spot as bright as a kidney."""
     image = phantom.abdomen(seed)[0]
@@ -109,9 +108,14 @@ def test_a_lesion_model_passes_a_healthy_scan_but_not_another_body_part(tmp_path
         lesion = ("tumour", (40 * seed - 80, 20, 0), (22, 22, 26), 300)
         phantom.write_case(tmp_path / "data", "", str(seed), *phantom.abdomen(seed, (40, 40, 14), [lesion]))
     options = ["--steps", 40, "--plan", "patch_size=[32,32]"]
-    slicewise("train", "s_mlp", "--dataset_dir", tmp_path / "data", "--output_dir", tmp_path / "m", *options).succeeded()
+    slicewise(
+        "train", "s_mlp", "--dataset_dir", tmp_path / "data", "--output_dir", tmp_path / "m", *options
+    ).succeeded()
     for name, volume in (("healthy", phantom.abdomen(9, (40, 40, 14), [])[0]), ("head", head())):
         save_nifti(volume.voxels[0].astype(np.float32), volume.affine, tmp_path / f"in/{name}.nii")
     slicewise("segment", tmp_path / "m", tmp_path / "in", "--output_dir", tmp_path / "out").succeeded()
-    assert {row["input"]: row["status"] for row in rows(tmp_path / "out")} == {"head.nii": "skipped", "healthy.nii": "done"}
+    assert {row["input"]: row["status"] for row in rows(tmp_path / "out")} == {
+        "head.nii": "skipped",
+        "healthy.nii": "done",
+    }
     assert not voxels(tmp_path / "out/healthy.nii.gz").any()

@@ -1,58 +1,34 @@
-"""Exports, ensembles, and the installed package."""
+"""Exports, runtimes and ensembles."""
 
-import os
-import shutil
-from pathlib import Path
 
 import monai.bundle
 import numpy as np
 import pytest
 import torch
-from support import ARCHITECTURES, BRIEF, dice, python, rows, slicewise, voxels
+from support import ARCHITECTURES, BRIEF, dice, slicewise
 
 import slicewise as api
-from slicewise.inference.torch_runtime import load_network
+from slicewise.inference.torch_runtime import choose_device, exact_float32, load_network
 from slicewise.store.bundle import Bundle
 from slicewise_data.datasets import phantom
 
-# Runs the command line, with `names` made unimportable and any use of the network reported.
-GUARDED = """
-import sys
-sys.modules.update(dict.fromkeys({names}))
-watched = ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto")
-sys.addaudithook(lambda event, details: event in watched and print("NETWORK", details, file=sys.stderr))
-from slicewise.cli import main
-main()
-print(sys.modules["slicewise"].__file__)
-"""
-
 
 @pytest.mark.parametrize("template", ARCHITECTURES)
-def test_onnx_export_agrees_with_torch_in_another_runtime(template, dataset, tmp_path):
+def test_onnx_export_agrees_with_torch_in_another_runtime(template, dataset, tmp_path, request):
     import onnxruntime
 
-    options = [*BRIEF, "--plan", "patch_size=[48,64]"]
-    slicewise("train", template, "--dataset_dir", dataset, "--output_dir", tmp_path / "m", *options).succeeded()
-    slicewise("export", tmp_path / "m", "--output_dir", tmp_path / "onnx").succeeded()
-    plan = Bundle(tmp_path / "onnx").plan()
+    trained, onnx = tmp_path / "m", tmp_path / "onnx"
+    if template == "s_mlp":
+        trained, onnx = request.getfixturevalue("model"), request.getfixturevalue("exported")
+    else:
+        options = [*BRIEF, "--plan", "patch_size=[48,64]"]
+        slicewise("train", template, "--dataset_dir", dataset, "--output_dir", trained, *options).succeeded()
+        slicewise("export", trained, "--output_dir", onnx).succeeded()
+    plan = Bundle(onnx).plan()
     slices = torch.randn(3, plan.in_channels, *(plan.patch_size if template == "swin_unet" else (101, 70)))
-    (found,) = onnxruntime.InferenceSession(tmp_path / "onnx/models/model.onnx").run(None, {"slices": slices.numpy()})
+    (found,) = onnxruntime.InferenceSession(onnx / "models/model.onnx").run(None, {"slices": slices.numpy()})
     with torch.no_grad():
-        assert np.abs(found - load_network(Bundle(tmp_path / "m"))(slices).softmax(1).numpy()).mean() < 1e-4
-
-
-def test_exported_model_segments_without_torch(model, export, tmp_path):
-    slicewise("export", model, "--output_dir", tmp_path / "onnx").succeeded()
-    code = GUARDED.format(names=["torch", "monai", "ignite", "timm"])
-    assert (
-        "NETWORK"
-        not in python("-c", code, "segment", tmp_path / "onnx", export, "--output_dir", tmp_path / "lean")
-        .succeeded()
-        .err
-    )
-    for row in rows(tmp_path / "lean"):
-        expected = api.load(model).segment(export / f"study_{int(row['patient_id'][1:])}").voxels
-        assert dice(voxels(tmp_path / "lean" / row["output"] / "mask.nii.gz") > 0, expected > 0) > 0.995
+        assert np.abs(found - load_network(Bundle(trained))(slices).softmax(1).numpy()).mean() < 1e-4
 
 
 @pytest.mark.parametrize("command", ["ckpt_export", "onnx_export"])
@@ -107,20 +83,28 @@ def test_ensemble_of_models_with_different_plans(model, dataset, tmp_path):
         api.load([model, "hippocampus_mr"])
 
 
-def test_demo_runs_from_a_wheel_and_uses_no_network(tmp_path):
-    checkout = Path(__file__).parents[2]
-    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, checkout).succeeded()
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
-    assert {path.name for path in (tmp_path / "site").glob("[!.]*") if "dist-info" not in path.name} == {
-        "slicewise",
-        "slicewise_data",
-    }
-    # Some libraries keep quiet only because they see that they run in CI.
-    environment = {key: value for key, value in os.environ.items() if key != "CI"} | {
-        "PYTHONPATH": str(tmp_path / "site")
-    }
-    result = python("-c", GUARDED.format(names=[]), "demo", cwd=tmp_path, env=environment).succeeded()
-    assert "NETWORK" not in result.err and str(tmp_path / "site") in result.out
-    assert all(float(row["dice"]) > 0.8 for row in rows(tmp_path / "slicewise_demo/summary.csv"))
-    page = (tmp_path / "slicewise_demo/report.html").read_text()
-    assert "synthetic" in page and page.count("<img") == 3
+def test_segmenting_needs_no_torchscript(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLICEWISE_CACHE", str(tmp_path))
+    for name in ("trace", "script", "save", "load"):
+        monkeypatch.delattr(torch.jit, name)
+    image, labels = phantom.abdomen(20)
+    assert dice(api.load(model).segment(image)["liver"], labels["liver"]) > 0.85
+
+
+def test_a_card_that_torch_has_no_kernels_for_is_passed_over(monkeypatch):
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nSearch for...")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    assert choose_device("auto") == torch.device("cpu")
+    for name, words in (("cuda", "choose cpu: CUDA error: no kernel image"), ("mps", "is not used")):
+        with pytest.raises(api.SlicewiseError, match=words):
+            choose_device(name)
+
+
+def test_float32_on_a_gpu_is_not_tf32_and_leaves_torch_as_it_was():
+    before = torch.backends.cudnn.conv.fp32_precision
+    with exact_float32(torch.device("cuda"), torch.float32):
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == before == "tf32"

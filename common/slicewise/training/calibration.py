@@ -128,7 +128,9 @@ def _drawn_in(case: CachedCase, plan: Plan) -> dict[int, _Drawn]:
             if number in boxes:
                 inside = layer[boxes[number]] == number
                 unity = np.count_nonzero(largest_piece(inside)) / np.count_nonzero(inside)
-                drawn[value] = _Drawn(Region.of(inside, boxes[number], len(layer), spacing), unity, layer.shape[2] * spacing[2])
+                drawn[value] = _Drawn(
+                    Region.of(inside, boxes[number], len(layer), spacing), unity, layer.shape[2] * spacing[2]
+                )
     return drawn
 
 
