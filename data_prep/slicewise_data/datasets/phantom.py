@@ -11,7 +11,7 @@ from pydicom.valuerep import format_number_as_ds
 from slicewise_data.core.files import atomic_path, write_json
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import AIR_HU, LPS_TO_RAS, Volume
-from slicewise_data.dicom.derived import item
+from slicewise_data.dicom.attributes import item
 from slicewise_data.formats import write_labels
 from slicewise_data.formats.nifti import write_array
 
@@ -72,7 +72,7 @@ def write_case(root: Path, part: str, name: str, image: Volume, labels: Structur
     return pair
 
 
-def write_series(image: Volume, folder: Path, seed: int) -> str:
+def write_series(image: Volume, folder: Path, seed: int, patient: str | None = None) -> str:
     """Write an int16 volume as classic CT slices along its last axis, and return the SeriesInstanceUID."""
 
     def uid(*parts: object) -> str:
@@ -91,7 +91,7 @@ def write_series(image: Volume, folder: Path, seed: int) -> str:
             SeriesInstanceUID=uid("series"),
             FrameOfReferenceUID=uid("frame"),
             PatientName="Synthetic^Phantom",
-            PatientID=f"P{seed:04d}",
+            PatientID=patient or f"P{seed:04d}",
             StudyDate="20000101",
             StudyTime="120000",
             StudyID="1",
