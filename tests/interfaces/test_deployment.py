@@ -1,6 +1,5 @@
 """Exports, runtimes and ensembles."""
 
-
 import monai.bundle
 import numpy as np
 import pytest

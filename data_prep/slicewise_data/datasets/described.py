@@ -1,6 +1,5 @@
 """Layouts described by a file: Decathlon's and nnU-Net's `dataset.json`, MONAI datalists and CSV tables."""
 
-import csv
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 from slicewise_data import formats
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.files import is_hidden, read_json
+from slicewise_data.core.tables import read_table
 from slicewise_data.core.text import name_key
 from slicewise_data.datasets.case import Case, Dataset, Problem, file_case, patient_in
 from slicewise_data.datasets.folders import add_other_parts
@@ -26,7 +26,6 @@ _COLUMNS = {
     "patient": ("patient", "patient_id", "subject", "subject_id"),
     "split": ("split",),
 }
-_LINES_BEFORE_HEADER = 50
 
 
 def from_json(path: Path, legend: Legend) -> Dataset:
@@ -42,7 +41,9 @@ def from_json(path: Path, legend: Legend) -> Dataset:
 def from_csv(path: Path, legend: Legend) -> Dataset:
     """A table with the columns `image` and `label`, and perhaps `patient` and `split`."""
     parts = defaultdict(list)
-    for pair in _rows(path):
+    with formats.reading(path):
+        table = read_table(path, _COLUMNS, ("image", "label"))
+    for _, pair in table:
         split = pair.get("split") or "training"
         # Numbers are folds, among which --fold chooses anew.
         part = "training" if split.isdigit() else part_named(split)
@@ -84,33 +85,6 @@ def from_pairs(pairs: Iterable[Pair], base: Path, legend: Legend | None = None) 
     repeated = Counter(case.name for case in cases)
     problems += [Problem(name, "it is listed more than once") for name, count in repeated.items() if count > 1]
     return cases, problems
-
-
-def _rows(path: Path) -> list[dict[str, str]]:
-    """The cells of each row, by role. The header is the first line that, with some separator, names both columns."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path.name} is not UTF-8 text; save it as 'CSV UTF-8'") from error
-    with formats.reading(path):
-        for number in range(min(len(lines), _LINES_BEFORE_HEADER)):
-            for delimiter in ",;\t|":
-                rows = csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True)
-                header = [name_key(cell) for cell in next(rows)]
-                if columns := _columns(header, path):
-                    filled = [row for row in rows if "".join(row).strip() and list(map(name_key, row)) != header]
-                    return [{role: row[at].strip() for role, at in columns.items() if at < len(row)} for row in filled]
-    raise InputError(f"{path.name} needs a header line with the columns 'image' and 'label'")
-
-
-def _columns(header: Sequence[str], path: Path) -> dict[str, int]:
-    found = {role: [at for at, cell in enumerate(header) if cell in names] for role, names in _COLUMNS.items()}
-    if not (found["image"] and found["label"]):
-        return {}
-    for role, columns in found.items():
-        if len(columns) > 1:
-            raise InputError(f"{path.name} has more than one {role} column")
-    return {role: columns[0] for role, columns in found.items() if columns}
 
 
 def _listed_file(base: Path, listed: str) -> Path:
