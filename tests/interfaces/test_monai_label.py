@@ -3,22 +3,26 @@
 import contextlib
 import importlib.metadata
 import importlib.util
+import io
 import json
 import os
 import shutil
 import sys
 
+import highdicom
 import nibabel as nib
 import numpy as np
 import psutil
 import pytest
 import requests
 import SimpleITK as sitk
+from scipy import ndimage
 from servers import free_port, running, wait_until
 from support import dice, reoriented, save_nifti, unavailable, write_annotated, write_study
 
 import slicewise as api
 from slicewise_data.core.files import content_digest, read_json, write_json
+from slicewise_data.core.structures import Structures
 from slicewise_data.datasets import phantom
 
 SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8", "result_compress": False}
@@ -63,7 +67,7 @@ class Client:
 
     def save(self, image, labels, order=(1, 2, 3, 4)):
         """Slicer numbers the segments by their place in its list."""
-        numbered = np.array([0, *(order.index(value) + 1 for value in (1, 2, 3, 4))], np.uint8)[labels.voxels]
+        numbered = np.array([0, *(order.index(value) + 1 for value in sorted(order))], np.uint8)[labels.voxels]
         listed = [{"name": labels.names[value], "idx": place} for place, value in enumerate(order, start=1)]
         with save_nifti(numbered, labels.affine, self.folder / "tmp1a2b.nii.gz").open("rb") as file:
             options = {
@@ -179,7 +183,7 @@ def test_dicom_export_as_the_study_store_brings_its_labels(model, tmp_path):
         record, _ = client.train("organs", max_epochs=1)
     assert record["status"] == "DONE" and "Training on 2 cases, validating on 1" in "".join(record["details"])
     assert [image for image, held in read_json(tmp_path / "organs.work/held_out.json").items() if held] == [uid]
-    assert set(export.rglob("*")) == files
+    assert set(export.rglob("*")) == files and "Training on 2 cases" in (tmp_path / "server.log").read_text()
 
 
 def test_pacs_as_the_study_store(model, orthanc, tmp_path):
@@ -194,11 +198,19 @@ def test_pacs_as_the_study_store(model, orthanc, tmp_path):
         (seed,) = (seed for seed in (30, 31, 32) if np.array_equal(phantom.abdomen(seed)[0].voxels[0], scan.dataobj))
         labels = phantom.abdomen(seed)[1]
         assert dice(np.asarray(client.infer("organs", image).dataobj) == 1, labels.voxels == 1) > 0.85
-        for _ in range(2):
-            client.save(image, labels).raise_for_status()
+        # Slicer flattens a margin into a ring. The model does not know it, so it is questioned once.
+        margin = ndimage.binary_dilation(labels["spleen"], iterations=2) & np.isin(labels.voxels, (0, 2))
+        flat = np.where(margin & (labels.voxels == 0), 5, labels.voxels)
+        drawn = Structures(flat, labels.affine, labels.names | {5: "spleen PRV"})
+        replies = [client.save(image, drawn, order=(1, 2, 3, 4, 5)) for _ in range(4)]
+        assert [reply.status_code for reply in replies] == [400, 200] * 2 and "spleen PRV" in replies[0].text
         assert client.info()["datastore"]["completed"] == 1
     assert orthanc.modalities_by_patient()[f"P00{seed}"] == ["CT", "SEG"]
-    assert (
-        "s3cret"
-        not in (tmp_path / "slicewise_label/app/logs/app.log").read_text() + (tmp_path / "server.log").read_text()
-    )
+    (stored,) = (series for series in orthanc.get("series?expand") if series["MainDicomTags"]["Modality"] == "SEG")
+    reply = requests.get(f"{orthanc.root}/instances/{stored['Instances'][0]}/file", auth=orthanc.credentials)
+    seg = highdicom.seg.segread(io.BytesIO(reply.content))
+    sizes = seg.get_volume().array.sum(axis=(0, 1, 2))
+    sizes = {segment.SegmentLabel: size for segment, size in zip(seg.SegmentSequence, sizes, strict=True)}
+    assert (sizes["spleen PRV"], sizes["spleen"]) == (margin.sum(), labels["spleen"].sum())
+    logs = (tmp_path / "slicewise_label/app/logs/app.log", tmp_path / "server.log")
+    assert not any("s3cret" in log.read_text() for log in logs)

@@ -17,11 +17,11 @@ from slicewise_data.core.boxes import grow
 from slicewise_data.core.names import letters_of, plain_term, structure_key, words_of
 from slicewise_data.core.structures import Part, Structures
 
-# Shares of the smaller structure: up to the first, two merely touch; from the second, it lies in the other.
-_SLIVER, _INSIDE = 0.05, 0.9
+# Shares of the smaller structure: up to the first, two merely touch; from the last, it lies in the other.
+_SLIVER, _MOSTLY, _INSIDE = 0.05, 0.5, 0.9
 # Of the voxels round an enclosed structure, this share at least is the other's rather than background.
 _ENCLOSING = 0.6
-# And this share, to overrule a model that finds them overlapping only in part.
+# And this share, to overrule a model that finds it only mostly inside.
 _SURELY_ENCLOSING = 0.95
 _MARGIN = re.compile(r"[\s_-]*(?:prv[\s_]*\d*|margin|\+\s*[\d.,]+\s*(?:[mc]m)?)", re.IGNORECASE)
 # Each lies within those after it.
@@ -90,7 +90,7 @@ class Overlaps:
             return part if may_lie_in and _encloses(labels, outer, inner) else None
         if share <= _SLIVER or _size(found, inner) > _size(found, outer):
             return part if _may_lie_in_by_type(*names) and _encloses(labels, outer, inner) else None
-        if share >= _INSIDE or _encloses(labels, outer, inner, _SURELY_ENCLOSING):
+        if share >= _INSIDE or (share >= _MOSTLY and _encloses(labels, outer, inner, _SURELY_ENCLOSING)):
             return part
         # The user could not see this part, so it stays as the model had it.
         return Part(part.box, part.inside & (found.layer_of(outer)[part.box] == outer))
