@@ -260,7 +260,13 @@ def test_sources_keep_their_own_labels_in_one_output_folder(start, tmp_path):
     submit(second, twin, segments_of(small_case(3)[1]), small_case(3)[1].affine)
     assert np.array_equal(second.datastore().read(twin)[0].voxels, small_case(3)[0].voxels)
 
+    upload = str(tmp_path / f"out/studies/{twin}.nii.gz")
+    with pytest.raises(InputError, match="another scan"):
+        second.datastore().add_image(uid, upload, {})
+    assert second.datastore().add_image("uploaded", upload, {}) in second.datastore().list_images()
+
     first = start("s_mlp", shutil.move(tmp_path / "first", tmp_path / "moved"), NAMES)
+    assert first.datastore().list_images() == [uid]
     assert first.datastore().get_labeled_images() == [uid] and are_equal(saved(first, uid), segments_of(truth))
     assert start("s_mlp", tmp_path / "second", NAMES).datastore().get_labeled_images() == [twin]
 

@@ -55,8 +55,7 @@ class SeriesStore(FolderStore, ABC):
 
     def list_images(self) -> list[str]:
         """The source's series, and the scans that were uploaded while it was served."""
-        stored = super().list_images()
-        uploaded = [image for image in stored if self.get_image_info(image).get("uploaded_to") == self._source]
+        uploaded = filter(self._was_uploaded, super().list_images())
         return list(dict.fromkeys([*self._offered(), *uploaded]))
 
     def get_labeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
@@ -87,14 +86,14 @@ class SeriesStore(FolderStore, ABC):
     def add_image(self, image_id: str, image_filename: str, image_info: dict[str, Any]) -> str:
         """Take in a scan that the user uploads, for this source alone."""
         is_taken = image_id in self._offered() or self.get_image_info(image_id)
-        if is_taken and self.get_image_info(image_id).get("uploaded_to") != self._source:
+        if is_taken and not self._was_uploaded(image_id):
             raise InputError(f"another scan is called {image_id}; rename this one")
         return super().add_image(image_id, image_filename, image_info | {"uploaded_to": self._source})
 
     def get_image_uri(self, image_id: str) -> str:
         """The path of the scan's copy, which is made when it is first asked for."""
         with self._fetching:
-            if image_id not in self.list_images():
+            if image_id not in self._offered() and not self._was_uploaded(image_id):
                 return ""
             if not super().get_image_uri(image_id):
                 item = self._offered()[image_id]
@@ -103,6 +102,9 @@ class SeriesStore(FolderStore, ABC):
                     write_array(volume.voxels[0], volume.affine, path)
                     super().add_image(image_id, str(path), {"is_copy_of": {item.stamp(): True}})
             return super().get_image_uri(image_id)
+
+    def _was_uploaded(self, image_id: str) -> bool:
+        return self.get_image_info(image_id).get("uploaded_to") == self._source
 
     def _by_image_id(self, items: Sequence[Input]) -> dict[str, Input]:
         """Anonymisers reuse UIDs, so a series whose UID is taken by another source's scan gets a number after it."""

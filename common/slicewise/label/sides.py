@@ -1,7 +1,7 @@
 """Which patients a model learns from, and which judge it: only those that it has never learnt from."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -58,7 +58,8 @@ class Sides:
             )
         elsewhere = {patients[image] for image in images if self._may_be_learnt_elsewhere(image)}
         here = {self._patient(image) for image, is_held in self._is_held_out.items() if not is_held}
-        unseen = [patient for patient in everyone if patient not in {*elsewhere, *here, *self._learnt.patients}]
+        seen = {*elsewhere, *here, *self._learnt.patients}
+        unseen = [patient for patient in everyone if patient not in seen]
         if not unseen:
             raise InputError(
                 "submit a label for a scan of a new patient first: the model may have learnt from all the others"
@@ -68,7 +69,7 @@ class Sides:
         unseen.sort(key=lambda patient: patient not in before)
         judges = unseen[: min(wanted, len(everyone) - 1)]
         self._is_held_out |= {image: patients[image] in judges for image in images}
-        self._learnt.patients = sorted({*self._learnt.patients, *here, *everyone}.difference(judges))
+        self._learnt.patients = sorted({*seen, *everyone}.difference(judges))
         self.record()
         return [image for image in images if self._is_held_out[image]]
 
@@ -95,7 +96,7 @@ class Sides:
         for image in sorted(self.work.glob("cache/*/image.npy")):
             with contextlib.suppress(OSError, ValueError):
                 scan = signature(np.load(image, mmap_mode="r")[..., 0])
-                if not _is_among(scan, self._learnt.scans):
+                if scan not in self._learnt.scans:
                     self._learnt.scans.append(scan)
 
     def _patient(self, image: str) -> str:
@@ -107,13 +108,10 @@ class Sides:
         if not self._learnt.scans or (image in self._is_held_out and not self._is_new_model):
             return False
         plan, volume = self.served.current.plan(), formats.read_volume(Path(self.store.get_image_uri(image)))
-        return _is_among(signature(ModelGrid.of(volume, plan).image(volume, plan)[..., 0]), self._learnt.scans)
+        scan = signature(ModelGrid.of(volume, plan).image(volume, plan)[..., 0])
+        return any(are_alike(scan, other) for other in self._learnt.scans)
 
 
 def _weights_of(served: ServedModel) -> str:
     # A fresh object, since a bundle remembers its digest.
     return Bundle(served.current.root).network_digest
-
-
-def _is_among(scan: Sequence[float], scans: Collection[Sequence[float]]) -> bool:
-    return any(are_alike(scan, other) for other in scans)
