@@ -2,21 +2,19 @@
 
 import importlib.util
 import json
-import os
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from scipy import ndimage
-from support import dice, save_nifti, small_case, unavailable, write_annotated, write_study
+from support import dice, save_nifti, slicewise, small_case, unavailable, write_annotated, write_study
 
 from slicewise.inference.mask import Mask
 from slicewise.label.models import ServedModel
 from slicewise_data import formats
-from slicewise_data.core.errors import InputError
+from slicewise_data.core.errors import InputError, NotApplicableError
 from slicewise_data.core.files import read_json, write_json
 from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.datasets import open_dataset, phantom
@@ -121,7 +119,10 @@ def are_equal(labels, segments):
 
 
 def change_plan(bundle, **fields):
-    write_json(bundle / "configs/plan.json", read_json(bundle / "configs/plan.json") | fields)
+    """What the plan holds by label value is dropped, as the values change."""
+    plan = read_json(bundle / "configs/plan.json")
+    kept = {key: value for key, value in plan.items() if key not in ("keep_largest", "closing", "experience")}
+    write_json(bundle / "configs/plan.json", kept | fields)
 
 
 def with_margin(labels, name="liver_PRV"):
@@ -133,7 +134,7 @@ def test_values_with_gaps_keep_their_names_in_run_submit_and_train(start, own, l
     values = {1: 2, 2: 3, 3: 7, 4: 300}
     traits = {2: {"aliases": ["Leber"], "colour": [1, 2, 3]}}
     labels = {values[value]: name for value, name in phantom.LABELS.items()}
-    change_plan(own, labels=labels, traits=traits, keep_largest=[], closing=[])
+    change_plan(own, labels=labels, traits=traits)
     truth = scans(tmp_path / "scans", {"a": 40, "b": 41})
     app = start(own, tmp_path / "scans")
     info = app.info()["models"]["organs"]
@@ -158,6 +159,39 @@ def test_values_with_gaps_keep_their_names_in_run_submit_and_train(start, own, l
         assert are_equal(saved(app, "b"), segments_of(truth["b"]))
     with pytest.raises(InputError, match="may mean liver or spleen"):
         send(app, "b", 2 * truth["b"]["liver"].astype(np.uint8), truth["b"].affine)
+
+
+def test_least_confident_scan_comes_first_and_a_foreign_one_last(start, model, tmp_path):
+    image = phantom.abdomen(22)[0]
+    noise = np.random.default_rng(0).normal(0, 400, image.shape)
+    kinds = {"clear": image.voxels[0], "blurred": ndimage.gaussian_filter(image.voxels[0], 1), "noise": noise}
+    for name, voxels in kinds.items():
+        save_nifti(voxels.astype(np.int16), image.affine, tmp_path / f"scans/{name}.nii")
+    app = start(model, tmp_path / "scans")
+    offers = [app.next_sample({"strategy": "uncertainty"}) for _ in kinds]
+    assert [offer["id"] for offer in offers] == ["blurred", "clear", "noise"]
+
+    shown = app.info()["models"]["model"]["config"]
+    with pytest.raises(NotApplicableError, match=r"turns this scan down: .*noise.* set min_confidence to 0"):
+        run(app, "noise", **shown)
+    # Slicer sends what is typed into its options as text.
+    assert run(app, "noise", min_confidence="0")[0]["confidence"] == 0
+    reply = run(app, "clear", **shown)[0]
+    assert reply["confidence"] == offers[1]["confidence"] > offers[0]["confidence"] > 0
+    assert list(json.loads(json.dumps(reply))["confidences"]) == NAMES
+    with pytest.raises(NotApplicableError, match="confidence of only"):
+        run(app, "blurred", min_confidence=1)
+    with pytest.raises(InputError, match="from 0 to 1"):
+        run(app, "clear", min_confidence="high")
+
+
+@pytest.mark.parametrize("name", ["inference", "train"])
+def test_an_edited_config_is_refused_at_the_start(start, own, tmp_path, name):
+    config = read_json(own / f"configs/{name}.json")
+    write_json(own / f"configs/{name}.json", config | {"initialize": [*config["initialize"], "$None"]})
+    slicewise("label", own, "--studies", tmp_path, "--port", -1).refused(f"{name}.json", "--trust_config")
+    # Trusted, it gets as far as the port.
+    slicewise("label", own, "--studies", tmp_path, "--port", -1, "--trust_config").refused("cannot listen")
 
 
 def test_slicers_idx_counts_segments_that_it_leaves_out(start, tmp_path):
@@ -215,7 +249,6 @@ def test_validation_is_by_patient_and_never_holds_what_was_learnt(start, own, le
     # Weights that were trained elsewhere since may have learnt from every label there was.
     weights = own / "models/model.pt"
     weights.write_bytes(weights.read_bytes() + b"\0")
-    os.utime(weights, (time.time(), time.time()))
     with pytest.raises(InputError, match="new patient"):
         lessons(app)
 
@@ -315,7 +348,7 @@ def test_a_layered_models_masks_come_back_whole(start, own, tmp_path, monkeypatc
     field[int(ndimage.center_of_mass(truth["spleen"])[0]) :, :, 6:] = True
     whole = with_margin(truth, "zone") | {"field": field & ~with_margin(truth)["liver_PRV"], "spleen": truth["spleen"]}
     found = Structures.from_masks(whole.items(), SMALL, truth.affine)
-    change_plan(own, labels=found.names, layers=[[2, 3], [1, 4]], keep_largest=[], closing=[])
+    change_plan(own, labels=found.names, layers=[[2, 3], [1, 4]])
     assert 0.1 < found.overlaps()[1, 3] < 0.9
     monkeypatch.setattr(ServedModel, "segment", lambda *_, **__: Mask(found.layers, found.affine, found.names))
     app = start(own, tmp_path / "scans")

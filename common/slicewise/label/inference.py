@@ -1,5 +1,6 @@
 """Run: a scan's mask, in the form that 3D Slicer shows under the right names."""
 
+import contextlib
 import tempfile
 import time
 import uuid
@@ -16,6 +17,8 @@ from slicewise_data.core.errors import InputError, NotApplicableError
 from slicewise_data.core.structures import Structures, Traits
 
 _MASK_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".seg.nrrd", ".mha")
+# The model's own limit, which is lower for a weak model. Slicer sends an option that we show as text back as text.
+_AUTO = "auto"
 
 
 class Inference(InferTask):
@@ -33,7 +36,7 @@ class Inference(InferTask):
 
     def config(self) -> dict[str, Any]:
         """The options that 3D Slicer shows, and sends with each request."""
-        return {"min_confidence": float(self.served.min_confidence), "as_seg_nrrd": self._shown_as_seg_nrrd}
+        return {"min_confidence": _AUTO, "as_seg_nrrd": self._shown_as_seg_nrrd}
 
     def is_valid(self) -> bool:
         """Whether there are weights to run."""
@@ -45,7 +48,7 @@ class Inference(InferTask):
         if not image.is_file():
             raise InputError("there is no such image")
         suffix = self._suffix(request, image)
-        mask = self._mask(image, request.get("min_confidence", self.served.min_confidence))
+        mask = self._mask(image, _limit(request.get("min_confidence")))
         # Only a name is made here: Windows cannot replace a file that is open.
         path = Path(tempfile.gettempdir()) / f"slicewise-{uuid.uuid4().hex}{suffix}"
         formats.write_labels(self._by_place(mask), path)
@@ -68,13 +71,14 @@ class Inference(InferTask):
             raise InputError(f"the mask's format is none of {', '.join(_MASK_SUFFIXES)}")
         return suffix
 
-    def _mask(self, image: Path, min_confidence: Any) -> Mask:
-        if type(min_confidence) not in (int, float) or not 0 <= min_confidence <= 1:
-            raise InputError(f"min_confidence is a number from 0 to 1, not '{min_confidence}'")
+    def _mask(self, image: Path, min_confidence: float | None) -> Mask:
         try:
             return self.served.segment(image, min_confidence)
         except NotApplicableError as error:
-            raise NotApplicableError(f"the model turns this scan down: {error}") from error
+            cure = (
+                "" if min_confidence == 0 else ". If it is the right kind of scan, set min_confidence to 0 in Options"
+            )
+            raise NotApplicableError(f"the model turns this scan down: {error}{cure}") from error
 
     def _by_place(self, mask: Mask) -> Structures:
         # Ours go by the value, so they are fixed before the values change.
@@ -83,3 +87,12 @@ class Inference(InferTask):
         }
         names = {place: name for name, place in self.labels.items()}
         return replace(mask, traits=coloured).renumbered(self.served.places, names)
+
+
+def _limit(given: Any) -> float | None:
+    if given in (None, "", _AUTO):
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 <= float(given) <= 1:
+            return float(given)
+    raise InputError(f"min_confidence is {_AUTO} or a number from 0 to 1, not '{given}'")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from slicewise.inference.mask import Mask
-from slicewise.inference.model import MIN_CONFIDENCE, Model, load
+from slicewise.inference.model import Model, load
 from slicewise.store.bundle import Bundle
 from slicewise_data.core.anatomy import Colour, colour_of
 from slicewise_data.core.errors import UsageError
@@ -15,9 +15,6 @@ from slicewise_data.core.files import read_json, stamp
 from slicewise_data.core.names import match_names
 from slicewise_data.core.structures import Traits
 from slicewise_data.core.volume import Volume
-
-# Below this validation Dice a model is still a beginner, and is held to less.
-_GOOD_DICE = 0.75
 
 
 @dataclass
@@ -28,16 +25,19 @@ class ServedModel:
     # A user's own trained bundle learns in place. A template or a shipped bundle learns in a new folder.
     home: Bundle
     labels: dict[int, str]
-    trust_config: bool = False
     _loaded: tuple[str, Model] | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
     def of(cls, name: str, output: Path, label_names: list[str], trust_config: bool = False) -> ServedModel:
         """The model of this name or folder, as far as earlier sessions in `output` have trained it."""
-        source = Bundle.find(name)
-        home = source if source.is_trained and not source.is_shipped else Bundle(output / source.root.name)
-        served = cls(source, home, dict(enumerate(label_names, start=1)), trust_config)
+        source = Bundle.find(name, trust_config)
+        learns_in_place = source.is_trained and not source.is_shipped
+        home = source if learns_in_place else Bundle(output / source.root.name, trust_config)
+        served = cls(source, home, dict(enumerate(label_names, start=1)))
+        # Run follows the one config, and Train the other.
+        for config in ("inference", "train"):
+            served.current.check_trusted(config)
         if served.current.is_trained:
             served.labels = dict(sorted(served.current.plan().labels.items()))
             are_the_same = len(served.values_of(label_names)) == len(label_names) == len(served.labels)
@@ -74,23 +74,17 @@ class ServedModel:
         scores = self.current.scores_file
         return read_json(scores).get("dice", {}) if scores.is_file() else {}
 
-    @property
-    def min_confidence(self) -> float:
-        """The least confidence of a mask worth correcting. A weak model's masks are wanted too, to improve it."""
-        scores = list(self.validation_dice.values())
-        mean = sum(scores) / len(scores) if scores else _GOOD_DICE
-        return round(MIN_CONFIDENCE * min(mean / _GOOD_DICE, 1), 2)
-
     def values_of(self, names: Iterable[str]) -> dict[str, int]:
         """The label value of each of one file's names that is a structure of this model, in any spelling."""
         aliases = {value: traits.aliases for value, traits in self.traits.items()}
         return match_names(names, self.labels, aliases)
 
-    def segment(self, scan: Path | Volume, min_confidence: float) -> Mask:
-        """The newest weights' mask, in the model's own values."""
+    def segment(self, scan: Path | Volume, min_confidence: float | None = None) -> Mask:
+        """The newest weights' mask, in the model's own values. By default, the model's own limit applies."""
         # Requests run side by side, each with a threshold of its own. The copy shares the compiled network.
         model = copy.copy(self.model())
-        model.min_confidence = min_confidence
+        if min_confidence is not None:
+            model.min_confidence = min_confidence
         return model.segment(scan)
 
     def model(self) -> Model:
@@ -103,5 +97,5 @@ class ServedModel:
             weights = bundle.trained().weights_file.parent
             version = stamp([*(bundle.root / "configs").iterdir(), *weights.iterdir()])
             if self._loaded is None or self._loaded[0] != version:
-                self._loaded = version, load(bundle.root, trust_config=self.trust_config)
+                self._loaded = version, load(bundle.root, trust_config=bundle.trusted)
             return self._loaded[1]

@@ -58,6 +58,6 @@ def _score(served: ServedModel, images: list[str], datastore: Datastore, confide
         if image in confidences or time.monotonic() > deadline:
             continue
         try:
-            confidences[image] = served.segment(Path(datastore.get_image_uri(image)), served.min_confidence).confidence
+            confidences[image] = served.segment(Path(datastore.get_image_uri(image))).confidence
         except SlicewiseError:
             confidences[image] = None

@@ -70,6 +70,9 @@ def _checked_models(models: list[str], output: Path, labels: list[str], trust_co
     served = [ServedModel.of(name, output, labels, trust_config) for name in models]
     if len({model.source.root.name.casefold() for model in served}) < len(served):
         raise UsageError("two models have the same name")
+    for model in served:
+        if model.current.is_trained:
+            model.model()
     return [model.source.root for model in served]
 
 

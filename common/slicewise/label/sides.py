@@ -10,12 +10,11 @@ import numpy as np
 from slicewise.label.datastores import FolderStore
 from slicewise.label.likeness import are_alike, signature
 from slicewise.label.models import ServedModel
-from slicewise.store.bundle import Bundle
 from slicewise.training.publish import work_folder
 from slicewise.transforms.grid import ModelGrid
 from slicewise_data import formats
 from slicewise_data.core.errors import InputError
-from slicewise_data.core.files import digest, read_json, write_json
+from slicewise_data.core.files import content_digest, digest, read_json, write_json
 
 _VALIDATION_SHARE = 0.2
 _NEVER = -1.0
@@ -76,7 +75,7 @@ class Sides:
     def record(self) -> None:
         """Note the split as that of the present weights. Call it again when training has replaced them."""
         current = self.served.current
-        self._learnt.weights = _weights_of(self.served) if current.is_trained else ""
+        self._learnt.weights = content_digest(current.weights_file) if current.is_trained else ""
         write_json(self._sides_file, self._is_held_out)
         write_json(self._learnt_file, asdict(self._learnt))
 
@@ -86,7 +85,7 @@ class Sides:
             self._is_held_out = read_json(self._sides_file)
         if self._learnt_file.exists():
             self._learnt = _Learnt(**read_json(self._learnt_file))
-        self._is_new_model = self._learnt.weights != _weights_of(served)
+        self._is_new_model = self._learnt.weights != content_digest(served.current.weights_file)
         if self._is_held_out and not self._learnt_file.exists():
             # Release 0.2.0 kept only the sides, and let labels validate that came with their scans.
             self._learnt.trained_elsewhere_at = 0.0 if served.source.is_trained else _NEVER
@@ -110,8 +109,3 @@ class Sides:
         plan, volume = self.served.current.plan(), formats.read_volume(Path(self.store.get_image_uri(image)))
         scan = signature(ModelGrid.of(volume, plan).image(volume, plan)[..., 0])
         return any(are_alike(scan, other) for other in self._learnt.scans)
-
-
-def _weights_of(served: ServedModel) -> str:
-    # A fresh object, since a bundle remembers its digest.
-    return Bundle(served.current.root).network_digest

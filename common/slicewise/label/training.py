@@ -55,7 +55,8 @@ class Training(TrainTask):
         pairs, left_out = self._pairs(datastore)
         write_json(self.work / "left_out.json", left_out)
         try:
-            self._train(request, pairs, Sides(self.served, datastore))
+            with self.served.current.in_use():
+                self._train(request, pairs, Sides(self.served, datastore))
         finally:
             # Last, since MONAI Label shows only the last lines.
             for image, cause in left_out.items():
