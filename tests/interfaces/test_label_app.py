@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import pytest
 import SimpleITK as sitk
 from scipy import ndimage
@@ -269,6 +270,16 @@ def test_dicom_patients_stay_on_one_side(start, lessons, tmp_path):
     for seed, uid in uids.items():
         submit(app, uid, segments_of(small_case(seed)[1]), small_case(seed)[1].affine)
     assert lessons(app)[1] in ({uids[0], uids[2]}, {uids[1], uids[3]})
+
+
+def test_rejected_labels_and_a_models_own_results_are_no_labels(start, tmp_path):
+    for seed, status in enumerate(("APPROVED", "REJECTED", "UNAPPROVED")):
+        write_annotated(tmp_path / f"export/{seed}", *small_case(seed), seed)
+        structure_set = pydicom.dcmread(tmp_path / f"export/{seed}/rtstruct")
+        structure_set.ApprovalStatus = status
+        structure_set.save_as(tmp_path / f"export/{seed}/rtstruct")
+    store = start("s_mlp", tmp_path / "export", NAMES).datastore()
+    assert [store.patient_of(image) for image in store.get_labeled_images()] == ["P0000"]
 
 
 def test_sources_keep_their_own_labels_in_one_output_folder(start, tmp_path):

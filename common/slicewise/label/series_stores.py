@@ -140,6 +140,7 @@ class DicomFolderStore(SeriesStore):
     def __init__(self, export: Path, items: Sequence[Input], folder: Path, models: Sequence[ServedModel]) -> None:
         super().__init__(str(export), folder, models)
         self._items = self._by_image_id(items)
+        self._came_labelled = _labelled(self._items)
         names = [name for served in models for name in served.labels.values()]
         aliases = [alias for served in models for traits in served.traits.values() for alias in traits.aliases]
         wanted = sorted({structure_key(name) for name in (*names, *aliases)})
@@ -152,18 +153,17 @@ class DicomFolderStore(SeriesStore):
 
     def labelled_since(self, image_id: str) -> float:
         """Time 0 for a series with an RTSTRUCT or a SEG, even after its label was corrected."""
-        item = self._items.get(image_id)
-        return 0.0 if item and item.series and item.series.annotations else super().labelled_since(image_id)
+        return 0.0 if image_id in self._came_labelled else super().labelled_since(image_id)
 
     def _take_over_label(self, image_id: str, series: Series, wanted: list[str]) -> None:
         saved = self.get_label_info(image_id, FINAL)
         files = stamp(annotation.source.path for annotation in series.annotations)
-        version = digest(__version__, "in layers", wanted, files)
+        version = digest(__version__, "in layers", wanted, files, image_id in self._came_labelled)
         if saved and saved.get("taken_over", version) == version:
             return
         if saved:
             self.remove_label(image_id, FINAL)
-        if not series.annotations:
+        if image_id not in self._came_labelled:
             return
         labels = read_labels(series, wanted)
         if labels.names and self.get_image_uri(image_id):
@@ -236,3 +236,14 @@ class PacsStore(SeriesStore):
                     "the series holds several volumes; export it, and give that folder as --studies"
                 )
             yield first.series
+
+
+def _labelled(items: Mapping[str, Input]) -> set[str]:
+    """As in a data set, rejected labels do not count, and nor do `segment`'s own results among people's labels."""
+    standing = {
+        image_id: [annotation for annotation in item.series.annotations if annotation.approval != "REJECTED"]
+        for image_id, item in items.items()
+        if item.series
+    }
+    by_people = {image_id for image_id, found in standing.items() if not all(one.is_our_result for one in found)}
+    return by_people or {image_id for image_id, found in standing.items() if found}
