@@ -138,7 +138,7 @@ def test_whole_loop_from_nothing(studies, tmp_path):
         mask, truth = np.asarray(client.infer("s_mlp", "scan_0").dataobj), phantom.abdomen(0)[1].voxels
         assert dice(mask == 1, truth == 1) > 0.8
         first, second = client.next_sample(), client.next_sample()
-        assert {first["id"], second["id"]} == {"scan_2", "scan_3"}
+        assert {first["id"], second["id"]} == {"scan_2", "scan_3"} and 0 < first["confidence"] <= second["confidence"]
 
         before = content_digest(model / "models/model.pt")
         assert client.train("s_mlp", max_epochs=1)[0]["status"] == "DONE"
