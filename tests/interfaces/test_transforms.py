@@ -59,7 +59,7 @@ def test_the_grid_has_a_true_affine_and_collates(scan):
 def test_scores_on_any_grid_become_labels_on_the_scans(scan):
     moves = [LoadVolumed("image"), stock.Rotated("image", [0.2, 0, 0.1], keep_size=False), stock.Flipd("image", 1)]
     data = stock.Compose(moves)({"image": scan})
-    pred = FinishLabelsd("pred")(data | {"pred": torch.cat([-data["image"], data["image"]])})["pred"]
+    pred = FinishLabelsd("pred")(data | {"pred": torch.cat([-data["image"], data["image"]]) / 50})["pred"]
     source = nib.load(scan)
     wrong = (pred.numpy()[0] != (source.get_fdata() > 0)) & (np.abs(source.get_fdata()) > 1)
     assert np.allclose(pred.affine, source.affine) and not wrong[1:-1, 1:-1, 1:-1].any()
