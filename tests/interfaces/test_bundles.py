@@ -12,6 +12,7 @@ from support import ARCHITECTURES, BRIEF, dice, python, rows, slicewise, voxels
 
 import slicewise as api
 from slicewise.store.bundle import Bundle
+from slicewise.inference.torch_runtime import load_network
 
 
 def monai_run(run_id, bundle, config, *options, **keywords):
@@ -127,6 +128,8 @@ def test_label_names_are_never_run_as_config_code(dataset, tmp_path):
     workflow = ConfigWorkflow(str(tmp_path / "m/configs/inference.json"), workflow_type="infer")
     workflow.initialize()
     assert workflow.check_properties() == []
+    for config in ("train", "inference", "evaluate"):
+        Bundle(tmp_path / "m").check_trusted(config)
 
 
 def mean_dice(model, dataset, output):
@@ -142,9 +145,24 @@ def test_shipped_model_is_small_credited_and_accurate(public_data, tmp_path):
     assert mean_dice("hippocampus_mr", public_data / "hippocampus", tmp_path) > 0.875
 
 
-def test_bundle_stored_in_format_1_still_gives_its_masks(public_data, tmp_path):
-    root, dataset = Path(__file__).with_name("format_1"), public_data / "hippocampus"
-    assert mean_dice(root, dataset, tmp_path / "cli") == pytest.approx(0.878, abs=0.002)
+@pytest.mark.parametrize(("name", "expected"), [("format_1", 0.878), ("format_2", 0.88)])
+def test_stored_bundles_still_give_their_masks(name, expected, public_data, tmp_path):
+    root, dataset = Path(__file__).with_name(name), public_data / "hippocampus"
+    assert mean_dice(root, dataset, tmp_path / "cli") == pytest.approx(expected, abs=0.002)
     scan = min((dataset / "imagesTs").iterdir())
-    monai.bundle.run(config_file=str(root / "configs/inference.json"), dataset_dir=str(scan), output_dir=str(tmp_path))
-    assert np.array_equal(voxels(tmp_path / scan.name), voxels(tmp_path / "cli" / scan.name))
+    mask = voxels(tmp_path / "cli" / scan.name)
+    monai.bundle.run(
+        config_file=str(root / "configs/inference.json"),
+        output_dir=str(tmp_path / "monai"),
+        min_confidence=0,
+        **{"dataset#data": [str(scan)]},
+    )
+    assert np.array_equal(voxels(tmp_path / "monai" / scan.name), mask)
+    assert np.array_equal(api.load(root).segment(scan).voxels, mask)
+    # As MONAI Label's stock app runs it.
+    parser = monai.bundle.ConfigParser()
+    parser.read_config(root / "configs/inference.json")
+    parser["bundle_root"] = str(root)
+    data = parser.get_parsed_content("preprocessing")({"image": str(scan)})
+    data["pred"] = parser.get_parsed_content("inferer")(data["image"][None], load_network(Bundle(root)))[0]
+    assert dice(parser.get_parsed_content("postprocessing")(data)["pred"].numpy()[0] == 1, mask == 1) > 0.99

@@ -286,9 +286,20 @@ def test_plain_values_are_followed_without_trust_or_torch(model, export, usual, 
 def test_evaluation_follows_the_edited_inference_config(model, dataset, tmp_path):
     bundle = edited(model, tmp_path, steps(after=[FINISH, post("LabelFilterd", applied_labels=[1])]))
     run(bundle, dataset, tmp_path / "monai", "evaluate")
-    slicewise("evaluate", bundle, "--dataset_dir", dataset, "--output_dir", tmp_path / "cli", "--trust_config")
-    scores = [[float(row["dice"]) for row in rows(tmp_path / way / "summary.csv")] for way in ("monai", "cli")]
+    api.evaluate(bundle, dataset, tmp_path / "python", trust_config=True)
+    scores = [[float(row["dice"]) for row in rows(tmp_path / way / "summary.csv")] for way in ("monai", "python")]
     assert scores[0] == scores[1] and scores[0][0] > 0.7 and scores[0][1] == 0
+
+
+@pytest.mark.parametrize("place", ["train", "metadata", "logging"])
+def test_training_from_an_edited_folder_needs_trust(place, model, dataset, tmp_path):
+    bundle = edited(model, tmp_path, {} if place == "logging" else {"more": "$import this"}, place.replace("logging", "train"))
+    if place == "logging":
+        (bundle / "configs/logging.conf").touch()
+    slicewise("train", bundle, "--dataset_dir", dataset, "--output_dir", tmp_path / "m").refused(place, "--trust_config")
+    slicewise("label", bundle, "--studies", dataset, "--output_dir", tmp_path / "m").refused(place, "--trust_config")
+    with pytest.raises(api.SlicewiseError, match="trust_config"):
+        api.train(bundle, dataset, tmp_path / "m")
 
 
 @pytest.mark.parametrize("name", ["format_1", "format_2", "hippocampus_mr", *Bundle.templates()])
@@ -296,6 +307,12 @@ def test_stored_and_shipped_configs_count_as_unedited(name):
     stored = Path(__file__).with_name(name)
     bundle = Bundle.find(stored if stored.exists() else name)
     assert [bundle.edits(config) for config in ("inference", "evaluate", "train")] == [[], [], []]
+
+
+def test_the_manuals_edit_runs(model, scan, usual, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/monai.md").read_text("utf-8")
+    changes = json.loads(page.split("```json")[1].split("```")[0])
+    assert least_dice(api.load(edited(model, tmp_path, changes), trust_config=True).segment(scan).voxels, usual) > 0.85
 
 
 def test_the_library_leaves_its_process_as_it_was(model, scan):

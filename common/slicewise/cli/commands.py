@@ -11,12 +11,14 @@ from slicewise_data.core.text import as_list, is_url
 
 
 def run_demo(output_dir: Path) -> None:
+    """`slicewise demo`."""
     from slicewise.commands.demo import demo
 
     demo(output_dir)
 
 
 def run_check(dataset_dir: Path, output_dir: Path, structures: str | None, minutes: float | None) -> None:
+    """`slicewise check`."""
     from slicewise.commands.check import check
 
     check(dataset_dir, output_dir, as_list(structures), minutes)
@@ -32,6 +34,7 @@ def run_convert(
     series_description: str | None,
     series_uid: str | None,
 ) -> None:
+    """`slicewise convert`."""
     from slicewise.batch.converting import Converting
     from slicewise.batch.runner import find_scans, run_batch
     from slicewise.plan.windows import parse_windows
@@ -46,6 +49,7 @@ def run_convert(
 
 
 def run_train(template: str, dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:
+    """`slicewise train`."""
     _check_training(dataset_dir, settings, template)
 
     from slicewise.commands.trusted import train
@@ -66,6 +70,7 @@ def run_segment(
     scheduler: str | None,
     **runtime: Any,
 ) -> None:
+    """`slicewise segment`."""
     from slicewise.batch.runner import run_batch
     from slicewise.batch.segmenting import Segmenting, parse_formats, scans_for
     from slicewise.inference.model import Model
@@ -95,24 +100,15 @@ def run_segment(
     run(task, units)
 
 
-def run_evaluate(
-    models: list[str], dataset_dir: Path, output_dir: Path, tolerance_mm: float | None, **runtime: Any
-) -> None:
-    from slicewise.evaluation.predictions import FolderPredictions, ModelPredictions
-    from slicewise.evaluation.scoring import evaluate
-    from slicewise.inference.model import Model, load
-    from slicewise_data.datasets import open_dataset
+def run_evaluate(models: list[str], dataset_dir: Path, output_dir: Path, **options: Any) -> None:
+    """`slicewise evaluate`."""
+    from slicewise.commands.evaluate import evaluate
 
-    dataset, first = open_dataset(dataset_dir), Path(models[0]).expanduser()
-    holds_masks = len(models) == 1 and first.is_dir() and not (first / "configs").is_dir()
-    given = {name: value for name, value in (runtime | {"tolerance_mm": tolerance_mm}).items() if value is not None}
-    options: dict[str, Any] = ({} if holds_masks else Model(models, **runtime).scoring_options()) | given
-    tolerance = options.pop("tolerance_mm", 2.0)
-    predictions = FolderPredictions(first) if holds_masks else ModelPredictions(load(models, **options))
-    evaluate(predictions, dataset, output_dir, tolerance).raise_failures()
+    evaluate(models, dataset_dir, output_dir, **options)
 
 
 def run_compare(dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:
+    """`slicewise compare`."""
     _check_training(dataset_dir, settings)
 
     from slicewise.commands.compare import compare
@@ -123,13 +119,16 @@ def run_compare(dataset_dir: Path, output_dir: Path, settings: dict[str, Any], *
 def run_import(
     template: str, checkpoint: Path, output_dir: Path, labels: str | None, plan: dict[str, Any], overwrite: bool
 ) -> None:
+    """`slicewise import`."""
     from slicewise.commands.importing import import_checkpoint
 
     import_checkpoint(template, checkpoint, output_dir, as_list(labels), plan, overwrite)
 
 
 def run_export(model: str, output_dir: Path, trust_config: bool) -> None:
+    """`slicewise export`."""
     from slicewise.store.bundle import Bundle
+    from slicewise_data.core.files import write_json
 
     bundle = Bundle.find(model, trust_config).trained()
     if edits := bundle.edits("inference"):
@@ -140,11 +139,16 @@ def run_export(model: str, output_dir: Path, trust_config: bool) -> None:
 
     with bundle.in_use():
         export(bundle, output_dir)
+    if bundle.config_file("inference").is_file():
+        # So that the export follows the plain options that were set in it.
+        config = {key: value for key, value in bundle.config("inference").items() if key != "network_def"}
+        write_json(Bundle(output_dir).config_file("inference"), config)
 
 
 def run_label(
     models: list[str], studies: str, output_dir: Path, labels: str | None, port: int, store: bool, trust_config: bool
 ) -> None:
+    """`slicewise label`."""
     from slicewise.store.bundle import Bundle
 
     for name in models:

@@ -111,15 +111,6 @@ class Model:
             raise UsageError(f"the configs of the ensemble differ in '{name}'; choose with --{name}")
         return values[0]
 
-    def scoring_options(self) -> dict[str, Any]:
-        """What the bundles' evaluate.json sets besides the defaults: options of `load`, and `tolerance_mm`."""
-        for bundle in self.bundles:
-            for edit in bundle.edits("evaluate"):
-                where = bundle.config_file("evaluate")
-                raise UsageError(f"the edit of '{edit}' in {where} has no effect here; use python -m monai.bundle run")
-        stored = {name: self.stored_option(name, "evaluate") for name in (*MODEL_OPTIONS, "tolerance_mm")}
-        return {name: value for name, value in stored.items() if value != getattr(Options(), name, None)}
-
     @property
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `load` that give this model again."""
