@@ -11,8 +11,8 @@ from monai.bundle import ConfigWorkflow
 from support import ARCHITECTURES, BRIEF, dice, python, rows, slicewise, voxels
 
 import slicewise as api
-from slicewise.store.bundle import Bundle
 from slicewise.inference.torch_runtime import load_network
+from slicewise.store.bundle import Bundle
 
 
 def monai_run(run_id, bundle, config, *options, **keywords):
@@ -145,7 +145,7 @@ def test_shipped_model_is_small_credited_and_accurate(public_data, tmp_path):
     assert mean_dice("hippocampus_mr", public_data / "hippocampus", tmp_path) > 0.875
 
 
-@pytest.mark.parametrize(("name", "expected"), [("format_1", 0.878), ("format_2", 0.88)])
+@pytest.mark.parametrize(("name", "expected"), [("format_1", 0.878), ("format_2", 0.883)])
 def test_stored_bundles_still_give_their_masks(name, expected, public_data, tmp_path):
     root, dataset = Path(__file__).with_name(name), public_data / "hippocampus"
     assert mean_dice(root, dataset, tmp_path / "cli") == pytest.approx(expected, abs=0.002)

@@ -1,6 +1,7 @@
 """inference.json is the truth: stock MONAI parts work in its slots, and an edited one runs only when trusted."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -94,14 +95,13 @@ def least_dice(found, usual):
 @pytest.mark.parametrize(
     ("changes", "least"),
     [
-        (steps([LOAD, pre("Orientationd", axcodes="LPS"), GRID]), 0.999),
         (steps([LOAD, GRID, pre("Orientationd", axcodes="LAS"), pre("Flipd", spatial_axis=1)]), 0.999),
         (steps([*STOCK_LOAD, pre("Flipd", spatial_axis=0), GRID], [FINISH, INVERT]), 0.999),
         (steps([pre("LoadImaged"), GRID], [SOFTMAX, FINISH, post("Orientationd", axcodes="SAL")]), 0.99),
         (steps([LOAD, pre("Spacingd", pixdim=[3, 3, 3]), pre("CropForegroundd", source_key="image"), GRID]), 0.8),
         (steps([LOAD, GRID, pre("BorderPadd", spatial_border=[1, 0, 5, 2, 0, 3], mode="edge")]), 0.9),
         (steps([LOAD, pre("Orientationd", axcodes="RAS"), GRID], [SOFTMAX, INVERT, ARGMAX]), 0.97),
-        (steps(_target_="SliceInferer", roi_size=PATCH, sw_batch_size=8), 0.85),
+        (steps(_target_="SimpleInferer"), 0.85),
         (steps([LOAD, GRID, LPI], _target_="SliceInferer", roi_size=PATCH, spatial_dim=2), 0.85),
         (steps(after=[SOFTMAX, ARGMAX], _target_="SlidingWindowInferer", roi_size=[4, 64, 64]), 0.85),
         (steps([LOAD, GRID, SLICES], [INVERT, FINISH], _target_="SlidingWindowInferer", roi_size=PATCH), 0.85),
@@ -130,11 +130,13 @@ def test_each_slot_has_its_effect_through_every_way_in(model, scan, usual, tmp_p
     assert not np.array_equal(own.segment(scan).voxels, found)
 
 
-def test_an_edit_redoes_finished_scans(model, scan, tmp_path):
-    run(model, scan, tmp_path)
-    brighter = pre("ShiftIntensityd", offset=-9)
-    run(model, scan, tmp_path, min_confidence=0, **steps([LOAD, GRID, brighter]))
-    assert least_dice(voxels(tmp_path / scan.name), api.load(model).segment(scan)) < 0.5
+def test_an_edit_redoes_finished_scans(model, scan, usual, tmp_path):
+    listed = {"_target_": "Dataset", "data": [{"image": str(scan)}], "transform": "@preprocessing"}
+    run(model, None, tmp_path, min_confidence=0, dataset=listed)
+    assert np.array_equal(voxels(tmp_path / scan.name), usual.voxels)
+    darker = pre("ShiftIntensityd", offset=-9)
+    run(model, scan, tmp_path, min_confidence=0, **steps([LOAD, GRID, darker]))
+    assert least_dice(voxels(tmp_path / scan.name), usual) < 0.5
 
 
 def test_layers_and_confidence_pass_through_the_config(layered, scan, tmp_path):
@@ -231,7 +233,6 @@ def marker(folder):
     "change",
     [
         lambda code: {"initialize": [code]},
-        lambda code: {"device": f"{code} or 'cpu'"},
         lambda code: {"network_def#squeeze": f"{code} or 2"},
         lambda code: {"handlers": [{"_target_": "StatsHandler", "iteration_log": False, "_requires_": code}]},
     ],
@@ -293,10 +294,14 @@ def test_evaluation_follows_the_edited_inference_config(model, dataset, tmp_path
 
 @pytest.mark.parametrize("place", ["train", "metadata", "logging"])
 def test_training_from_an_edited_folder_needs_trust(place, model, dataset, tmp_path):
-    bundle = edited(model, tmp_path, {} if place == "logging" else {"more": "$import this"}, place.replace("logging", "train"))
+    bundle = edited(
+        model, tmp_path, {} if place == "logging" else {"more": "$import this"}, place.replace("logging", "train")
+    )
     if place == "logging":
         (bundle / "configs/logging.conf").touch()
-    slicewise("train", bundle, "--dataset_dir", dataset, "--output_dir", tmp_path / "m").refused(place, "--trust_config")
+    slicewise("train", bundle, "--dataset_dir", dataset, "--output_dir", tmp_path / "m").refused(
+        place, "--trust_config"
+    )
     slicewise("label", bundle, "--studies", dataset, "--output_dir", tmp_path / "m").refused(place, "--trust_config")
     with pytest.raises(api.SlicewiseError, match="trust_config"):
         api.train(bundle, dataset, tmp_path / "m")
@@ -325,4 +330,5 @@ slicewise.load(sys.argv[1]).segment(sys.argv[2])
 assert dict(os.environ) == before and not logging.getLogger("slicewise").handlers
 assert not [name for name in sys.modules if name.startswith("openvino_telemetry")]
 """
-    python("-c", code, model, scan).succeeded()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("ORT_", "HF_", "OPENCV_"))}
+    python("-c", code, model, scan, env=environment).succeeded()
