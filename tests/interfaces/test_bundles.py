@@ -63,6 +63,10 @@ def test_moved_bundle_gives_one_mask_through_every_interface(model, export, data
             assert expected.any() and np.array_equal(voxels(next((tmp_path / folder).glob(pattern))), expected)
 
 
+def test_python_checks_a_data_set(dataset, tmp_path):
+    assert len(api.check(dataset, tmp_path).labels) == 4 and (tmp_path / "check.html").is_file()
+
+
 def test_evaluate_config_scores(model, dataset, tmp_path):
     monai.bundle.run(
         config_file=str(model / "configs/evaluate.json"), dataset_dir=str(dataset), output_dir=str(tmp_path)

@@ -317,7 +317,10 @@ def test_stored_and_shipped_configs_count_as_unedited(name):
 def test_the_manuals_edit_runs(model, scan, usual, tmp_path):
     page = (Path(__file__).parents[2] / "docs/monai.md").read_text("utf-8")
     changes = json.loads(page.split("```json")[1].split("```")[0])
-    assert least_dice(api.load(edited(model, tmp_path, changes), trust_config=True).segment(scan).voxels, usual) > 0.85
+    path = edited(model, tmp_path, changes) / "configs/inference.json"
+    # As an editor on Windows may save it.
+    path.write_text(path.read_text(), "utf-8-sig")
+    assert least_dice(api.load(path.parents[1], trust_config=True).segment(scan).voxels, usual) > 0.85
 
 
 def test_the_library_leaves_its_process_as_it_was(model, scan):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from ignite.engine import Engine
 from monai.bundle import ConfigParser
+from monai.bundle.utils import merge_kv
 from monai.data import MetaTensor
 from monai.handlers import CheckpointLoader
 from monai.transforms import Compose, Invertd, LoadImaged, SaveImaged
@@ -25,7 +26,6 @@ from slicewise.inference.finishing import (
     label_tensor,
     listed,
     placed,
-    probability_slices,
     restored,
     values_on_grid,
 )
@@ -37,7 +37,6 @@ from slicewise.inference.segmenter import Member
 from slicewise.inference.torch_runtime import choose_device, load_network
 from slicewise.store.bundle import Bundle
 from slicewise.store.written import COMMAND_OPTIONS, Config, edited_ids, is_plain, is_referred_to
-from slicewise.transforms.placement import Placement
 from slicewise.transforms.tensors import VOLUME, Carried, tensor_of
 from slicewise_data.core.errors import SlicewiseError, UsageError, describe
 from slicewise_data.core.files import digest
@@ -87,9 +86,11 @@ class ConfiguredSteps:
         _check_edits(bundle)
         with bundle.in_use(), _unwrapped(f"{bundle.config_file('inference')} cannot be run"):
             parser = ConfigParser()
-            parser.read_config([bundle.config_file("inference")])
+            # MONAI would read the files in the system's encoding.
+            for key, value in bundle.config("inference").items():
+                merge_kv(parser, key, value)
             if bundle.config_file("metadata").is_file():
-                parser.read_meta([bundle.config_file("metadata")])
+                parser.read_meta(bundle.config("metadata"))
             # As a Path, a folder's name is never taken for config syntax.
             parser.update({"bundle_root": bundle.root, **options})
             parser.get_parsed_content("initialize", default=None)
@@ -130,11 +131,6 @@ class ConfiguredSteps:
             raise UsageError("preprocessing must give one dictionary with a MetaTensor 'image', to place its mask by")
         data["image"].meta["filename_or_obj"] = entry.get("name", volume.source)
         return data
-
-    def probabilities(self, prepared: Data) -> Iterator[np.ndarray]:
-        """(classes, y, x) for each slice, as the inferer gives them."""
-        logits, plan = self._logits(as_stack(prepared["image"])), self.model.plan
-        return probability_slices(logits, Placement.of(logits, plan.acquired_slices), plan.layer_channels)
 
     def predict(self, prepared: Data, maps: ProbabilityMaps | None) -> Data:
         """Run `inferer`."""

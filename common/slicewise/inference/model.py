@@ -2,12 +2,11 @@
 
 import ctypes
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from pydantic import Field
 
 from slicewise.inference import segmenter
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
     from slicewise.inference.configured import ConfiguredSteps
 
 PRECISIONS = ("auto", "float32")
-# A usual limit for a model that validates well.
-MIN_CONFIDENCE = 0.5
 
 
 class Options(Record):
@@ -84,12 +81,6 @@ class Model:
         if self.steps:
             return self.steps.prepare(volume)
         return segmenter.prepare(volume, self.plans, self.any_size)
-
-    def probabilities(self, prepared: Any) -> Iterator[np.ndarray]:
-        """(classes, y, x) probabilities for each slice of a prepared scan."""
-        if self.steps:
-            return self.steps.probabilities(prepared)
-        return segmenter.probabilities(prepared, self.members, self.flips)
 
     def predict(self, prepared: Any, maps: ProbabilityMaps | None = None) -> Any:
         """The second step: the network, and the way back to the scan's grid."""
@@ -147,7 +138,7 @@ class Model:
         return self._options.any_size
 
     @cached_property
-    def min_confidence(self) -> Any:
+    def min_confidence(self) -> float | None:
         """A scan whose mask is expected to have a lower Dice is turned down. None is the model's own limit."""
         return self._options.min_confidence
 

@@ -65,6 +65,9 @@ class Bundle:
         """The options that a config sets to a plain value. An exported model may have no such config."""
         config = self.config(name) if self.config_file(name).is_file() else {}
         options = {key: config.get(key) for key in (*MODEL_OPTIONS, *COMMAND_OPTIONS)}
+        for key in ("formats", "series_description", "series_uid"):
+            if not isinstance(options[key], str | list | dict | None):
+                raise UsageError(f"'{key}' in {self.config_file(name)} is text or a list, not {options[key]!r}")
         return {key: value for key, value in options.items() if value is not None and is_plain(value)}
 
     def edits(self, name: str) -> list[str]:
