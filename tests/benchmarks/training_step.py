@@ -14,7 +14,7 @@ from monai.losses import DiceCELoss
 
 from slicewise.networks import build_network
 from slicewise.store.bundle import Bundle
-from slicewise.training.allocator import keep_freed_memory
+from slicewise.system.allocator import keep_freed_memory
 from slicewise.training.engine import Parts, SliceTrainer
 from slicewise.training.losses import LayeredLoss, SegmentationLoss
 from slicewise.training.optimizers import RecipeOptimizer

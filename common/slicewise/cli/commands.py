@@ -161,8 +161,9 @@ def run_label(
 
 
 def _check_training(dataset_dir: Path, settings: dict[str, Any], template: str | None = None) -> None:
-    """Refuse the commonest slips at once, rather than after the seconds that importing torch takes."""
+    """Refuse the commonest slips before the seconds that importing torch takes, and fit the process for training."""
     from slicewise.store.bundle import Bundle
+    from slicewise.system.allocator import keep_freed_memory
     from slicewise.training.settings import Settings
 
     Settings.parse(settings, "setting")
@@ -170,3 +171,4 @@ def _check_training(dataset_dir: Path, settings: dict[str, Any], template: str |
         Bundle.find(template)
     if not dataset_dir.exists():
         raise UsageError(f"the data set {dataset_dir} does not exist")
+    keep_freed_memory()

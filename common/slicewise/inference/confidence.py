@@ -148,7 +148,7 @@ def _usual(value: int, plan: Plan) -> Usual | None:
 
 def _usual_dice(value: int, plan: Plan) -> float:
     usual = _usual(value, plan)
-    return usual.dice if usual else USUAL_DICE
+    return usual.dice if usual else min(plan.recorded_dice.get(value, USUAL_DICE), USUAL_DICE)
 
 
 def _region(finding: Finding, value: int, plan: Plan) -> Region:

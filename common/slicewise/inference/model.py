@@ -135,7 +135,7 @@ class Model:
     @cached_property
     def any_size(self) -> bool:
         """Whether to take scans far wider than the training scans."""
-        return self._options.any_size
+        return self._options.any_size or self.min_confidence == 0
 
     @cached_property
     def min_confidence(self) -> float | None:

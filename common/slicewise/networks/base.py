@@ -68,8 +68,8 @@ def _statistics_held(module: nn.Module) -> Iterator[None]:
 
 
 def _shortfall(size: int) -> int:
-    # Written without a negative operand, whose remainder differs between Python and exported graphs.
-    return (SIZE_MULTIPLE - size % SIZE_MULTIPLE) % SIZE_MULTIPLE
+    # Without a remainder, which makes an export for any size several times slower.
+    return (size + SIZE_MULTIPLE - 1) // SIZE_MULTIPLE * SIZE_MULTIPLE - size
 
 
 def resize(features: Tensor, like: Tensor, align_corners: bool = False) -> Tensor:

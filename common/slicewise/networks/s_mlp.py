@@ -142,7 +142,7 @@ def shift(features: Tensor, axis: int | None) -> Tensor:
     if axis is None:
         return features
     channels = int(features.shape[1])
-    kernel = torch.eye(5)[4 - 5 * torch.arange(channels) // channels]
+    kernel = torch.eye(5, device=features.device)[4 - 5 * torch.arange(channels, device=features.device) // channels]
     shape, padding = ((5, 1), (2, 0)) if axis == _HEIGHT else ((1, 5), (0, 2))
     # As a fixed depthwise convolution this is one pass, where slicing and joining takes several.
     return functional.conv2d(features, kernel.view(channels, 1, *shape).to(features), padding=padding, groups=channels)

@@ -17,6 +17,7 @@ def check_plan_overrides(overrides: Mapping[str, Any]) -> None:
         "layers",
         "traits",
         "experience",
+        "recorded_dice",
     }
     for key in overrides.keys() - known:
         raise unknown_name("plan field", key, known)

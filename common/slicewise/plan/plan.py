@@ -73,6 +73,8 @@ class Plan(Record):
     closing: list[int] = Field([])
     # Absent from formats 1 and 2 and from imported checkpoints, whose masks are judged by general rules.
     experience: Experience | None = None
+    # For those, the validation Dice by label value, which the bundle keeps in its scores.
+    recorded_dice: dict[int, float] = Field({}, exclude=True)
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:

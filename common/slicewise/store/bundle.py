@@ -142,7 +142,15 @@ class Bundle:
 
     def plan(self) -> Plan:
         """The plan of a trained bundle."""
-        return Plan.read(self.trained().config_file("plan"))
+        plan = Plan.read(self.trained().config_file("plan"))
+        if plan.experience or not self.scores_file.is_file():
+            return plan
+        match read_json(self.scores_file):
+            case {"dice": dict(by_name)}:
+                dice = {value: by_name.get(name) for value, name in plan.labels.items()}
+                known = {value: score for value, score in dice.items() if isinstance(score, float)}
+                return plan.model_copy(update={"recorded_dice": known})
+        return plan
 
     def network_definition(self) -> dict[str, Any]:
         """The `network_def` to build. One that is neither ours nor MONAI's needs trust, whoever asks for it."""

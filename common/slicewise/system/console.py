@@ -6,8 +6,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
-from slicewise_data.core.errors import DatasetError, SlicewiseError, describe
+from slicewise_data.core.errors import DatasetError, SlicewiseError, UsageError, describe
 
 _INTERRUPTED = 130
 
@@ -32,6 +33,11 @@ def one_line_errors() -> Iterator[None]:
     except (SlicewiseError, OSError, MemoryError) as error:
         print(f"error: {error if isinstance(error, DatasetError) else describe(error)}", file=sys.stderr)
         raise SystemExit(getattr(error, "exit_status", 1)) from None
+    except ModuleNotFoundError:
+        if find_spec("torch"):
+            raise
+        print("error: slicewise was installed without torch, so it only segments with exported models", file=sys.stderr)
+        raise SystemExit(UsageError.exit_status) from None
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to carry on.", file=sys.stderr)
         raise SystemExit(_INTERRUPTED) from None

@@ -12,7 +12,7 @@ from monai.bundle import ConfigParser
 from slicewise.networks import is_own
 from slicewise.store.bundle import Bundle
 from slicewise.store.written import is_plain
-from slicewise.training.allocator import keep_freed_memory
+from slicewise.system.allocator import keep_freed_memory
 from slicewise.training.job import TrainingJob
 from slicewise.training.settings import Settings
 from slicewise.training.slots import Slots
