@@ -14,6 +14,7 @@ from slicewise.batch.runner import Batch
 from slicewise.batch.segmenting import Segmenting
 from slicewise.batch.task import Work
 from slicewise.inference.model import load
+from slicewise.system.process import quiet_readers
 from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.datasets.inputs import Input
 
@@ -81,6 +82,8 @@ def _run(order: _Order, unit: Input | RemoteSeries) -> list[Work]:
 
 @functools.lru_cache(maxsize=1)
 def _task(order: _Order) -> Segmenting:
+    # The worker runs a part of the command, and its log is no place for patients' details either.
+    quiet_readers()
     logging.getLogger("distributed.worker").info("slicewise is loading its model")
     task = Segmenting(order.output, load(order.bundles, **dict(order.options)), order.formats)
     if task.identity != order.identity:

@@ -1,7 +1,6 @@
 """A batch on this machine: reading, computing and writing overlap, and every outcome becomes a row."""
 
 import logging
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,14 +14,13 @@ from slicewise.batch import folder, placing
 from slicewise.batch.ledger import EARLIER, Entry, in_the_way_message
 from slicewise.batch.rows import joined, write_table
 from slicewise.batch.task import Task, Work
+from slicewise.system.process import quick_thread_switches
 from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.datasets.inputs import Input, Selection, find_inputs
 
 _log = logging.getLogger(__name__)
 # Above this many voxels, a scan has the memory to itself.
 _LARGEST_OVERLAPPED = 150_000_000
-# At Python's usual 5 ms, the thread that feeds the network waits that long behind pydicom after each numpy call.
-_SWITCH_SECONDS = 0.0003
 
 
 def find_scans(source: Path, output: Path, selection: Selection) -> list[Input]:
@@ -52,8 +50,7 @@ class Batch:
             self._before = stack.enter_context(folder.opened(self.task.output, self.task.name))
             stack.callback(self._write_tables_so_far)
             self._reader, self._writer = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
-            stack.callback(sys.setswitchinterval, sys.getswitchinterval())
-            sys.setswitchinterval(_SWITCH_SECONDS)
+            stack.enter_context(quick_thread_switches())
             self._bar = stack.enter_context(tqdm(total=self.count, unit=" scans", leave=False, disable=None))
             self._stack = stack.pop_all()
         return self

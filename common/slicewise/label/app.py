@@ -15,6 +15,7 @@ from slicewise.label.next_scan import LeastConfident
 from slicewise.label.series_stores import DicomFolderStore, PacsStore
 from slicewise.label.training import Training
 from slicewise.system.console import one_line_errors
+from slicewise.system.process import quiet_readers
 from slicewise_data.core.text import is_url
 from slicewise_data.datasets.inputs import find_inputs
 from slicewise_data.formats import format_of
@@ -24,6 +25,8 @@ class SlicewiseApp(MONAILabelApp):
     """`conf["slicewise"]` holds the options of `serve` as JSON, and the output folder is the one above `app_dir`."""
 
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
+        # A training process starts here, not at the command line.
+        quiet_readers()
         self.options, self.output = json.loads(conf["slicewise"]), Path(app_dir).parent
         self.models: dict[str, ServedModel] = {}
         for name in self.options["models"]:

@@ -1,6 +1,5 @@
 """Talking to a DICOMweb server: logging in, trying again, and errors that quote nothing secret."""
 
-import logging
 import os
 import threading
 from collections.abc import Callable
@@ -21,8 +20,6 @@ _SECONDS_OF_RETRIES, _SECONDS_FOR_FIRST_ANSWER = 120, 8
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _JSON = "application/dicom+json"
 _STORE_REPLY_TYPES = (_JSON, "application/json", "application/dicom+xml", "application/xml")
-
-logging.getLogger("dicomweb_client").setLevel(logging.CRITICAL)
 
 
 class RefusedError(InputError):

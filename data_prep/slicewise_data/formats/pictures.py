@@ -1,6 +1,5 @@
 """2D images through Pillow. A picture is a volume of one slice, with one unit per pixel."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -26,9 +25,6 @@ _BLACK = (0, 0, 0)
 _IGNORED_INDEX = 255
 _MOST_THIN_SHADES = 8
 _MOST_GREY_CLASSES = 64
-
-# Sizes are judged here against the file's own length. Pillow still refuses above 179 million pixels.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def read_volume(path: Path) -> Volume:

@@ -1,0 +1,1 @@
+"""The DICOM node: it receives series by C-STORE, segments them, and sends the results on."""
