@@ -164,7 +164,6 @@ def test_check_lists_every_problem_at_once(tmp_path):
     result = slicewise("check", root, "--output_dir", tmp_path / "out")
     causes = dict(line.strip().split(": ", 1) for line in result.err.splitlines()[1:])
     expected = {
-        "unlabelled": "no label",
         "far": "does not overlap",
         "undeclared": "6, 9, 12",
         "forms": "qform and sform",

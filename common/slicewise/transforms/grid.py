@@ -63,7 +63,10 @@ class ModelGrid:
         """A class map on the scan's grid, brought to the model's."""
         cropped = self.order.turn(source_classes)[self.box]
         target = np.zeros(self.shape, np.uint8)
-        resample_classes(([_one_hot(plane)] for plane in cropped), len(cropped), [target])
+        # A coarser grid must keep a lone slice or a thin stroke, though the unknown around it fills most of a voxel.
+        known = min(1.0, *np.divide(self.shape, cropped.shape)) / 2
+        scores = ([_one_hot(plane, known / (1 - known))] for plane in cropped)
+        resample_classes(scores, len(cropped), [target])
         return target
 
     def restore(self, scores: Iterable[Sequence[Scores]], layers: int) -> list[np.ndarray]:
@@ -85,7 +88,7 @@ class ModelGrid:
         return self.order.turn_back(turned)
 
 
-def _one_hot(plane: np.ndarray) -> dict[int, np.ndarray]:
+def _one_hot(plane: np.ndarray, ignored_weight: float) -> dict[int, np.ndarray]:
     plane = np.ascontiguousarray(plane)
     present = np.flatnonzero(np.bincount(plane.ravel())).tolist() if plane.any() else [0]
-    return {number: (plane == number).astype(np.float32) for number in present}
+    return {number: (plane == number) * np.float32(ignored_weight if number == IGNORED else 1) for number in present}

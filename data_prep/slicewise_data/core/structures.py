@@ -16,6 +16,9 @@ from slicewise_data.core.names import match_names
 from slicewise_data.core.text import name_key
 from slicewise_data.core.volume import Space
 
+# The name of the segment with which a user marks what is none of the structures.
+BACKGROUND = "background"
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -71,6 +74,8 @@ class Structures:
     space: Space
     # What the reader chose or left out, in sentences for the user.
     notes: list[str] = field(repr=False)
+    # Whether the background was drawn, so that what lies beyond the grid is unknown.
+    states_background: bool = field(repr=False)
 
     def __init__(
         self,
@@ -82,7 +87,9 @@ class Structures:
         traits: Mapping[int, Traits] | None = None,
         space: Space = "patient",
         notes: Iterable[str] = (),
+        states_background: bool = False,
     ) -> None:
+        self.states_background = states_background
         self.layers = [layers] if isinstance(layers, np.ndarray) else list(layers)
         self.affine, self.ignored, self.header, self.space = affine, ignored, header, space
         self.names, self.traits, self.notes = dict(names or {}), dict(traits or {}), list(notes)
@@ -130,6 +137,11 @@ class Structures:
     def voxel_ml(self) -> float:
         """The volume of one voxel in millilitres."""
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    @property
+    def is_mostly_ignored(self) -> bool:
+        """Whether most voxels are unknown, as they are around scribbles."""
+        return self.ignored is not None and bool(np.count_nonzero(self.ignored) > self.ignored.size / 2)
 
     @property
     def boxes(self) -> dict[int, Box]:
@@ -191,8 +203,22 @@ class Structures:
 
     def moved(self, move: Callable[[np.ndarray], np.ndarray], affine: np.ndarray) -> Self:
         """On another grid. `move` takes each (i, j, k) array there without interpolating."""
-        ignored = None if self.ignored is None else move(self.ignored)
+        ignored = self.ignored
+        if ignored is not None:
+            # Slicer crops a file to its segments, and what lies around scribbles is unknown too.
+            ignored = ~move(~ignored) if self.is_mostly_ignored or self.states_background else move(ignored)
         return replace(self, layers=[move(layer) for layer in self.layers], affine=affine, ignored=ignored, header=None)
+
+    def with_background_drawn(self) -> Self:
+        """Without a structure named background. If that has any voxels, all that lies in no structure is unknown."""
+        values = {value for value, name in self.names.items() if name_key(name) == BACKGROUND}
+        if not values:
+            return self
+        names = {value: name for value, name in self.names.items() if value not in values}
+        rest = self.renumbered({value: value for value in names}, names)
+        if values.isdisjoint(self.boxes):
+            return rest
+        return replace(rest, ignored=self.voxels == 0, states_background=True)
 
     @cached_property
     def _boxes_by_layer(self) -> list[dict[int, Box]]:

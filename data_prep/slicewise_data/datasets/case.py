@@ -37,6 +37,23 @@ class Case:
     patient: str
 
 
+@dataclass(frozen=True)
+class Unlabelled:
+    """A scan without a label."""
+
+    name: str
+    files: tuple[Path, ...]
+    read: Callable[[], Volume]
+    patient: str
+    # What it lacks, for the parts of a data set that need labels.
+    lack: str = "it has no label"
+
+    @classmethod
+    def of_files(cls, name: str, images: Sequence[Path], lack: str, patient: str | None = None) -> Unlabelled:
+        """A scan of one file per channel."""
+        return cls(name, tuple(images), lambda: read_channels(images), patient or patient_in(name), lack)
+
+
 @dataclass
 class Dataset:
     """The cases of a data set, and what its layout says about them."""
@@ -58,6 +75,12 @@ class Dataset:
     validation_names: list[str] = field(default_factory=list)
     # For nnU-Net's regions: the values of a label file that make up each structure, by its name.
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # Training learns from these too, by its own masks for them.
+    unlabelled: list[Unlabelled] = field(default_factory=list)
+
+    def problems_if_all_need_labels(self) -> list[Problem]:
+        """The problems of a part that is there to be scored."""
+        return [*self.problems, *(Problem(scan.name, scan.lack) for scan in self.unlabelled)]
 
 
 def file_case(name: str, images: Sequence[Path], label: Path, legend: Legend, patient: str | None = None) -> Case:

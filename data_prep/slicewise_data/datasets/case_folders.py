@@ -13,7 +13,7 @@ from slicewise_data.core.regridding import on_grid_of
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.text import name_key
 from slicewise_data.core.volume import Volume
-from slicewise_data.datasets.case import Case, Dataset, Problem, file_case, listed, patient_in
+from slicewise_data.datasets.case import Case, Dataset, Problem, Unlabelled, file_case, listed, patient_in
 from slicewise_data.datasets.converted import converted_patients, named_case
 from slicewise_data.datasets.folder_contents import AmbiguousFolderError, Contents, Sorter
 from slicewise_data.datasets.legend import Legend
@@ -45,8 +45,8 @@ def _cases_in(
             continue
         if held and held[0].masks:
             found += held
-        elif held and folder.name not in patients:
-            dataset.problems.append(Problem(folder.name, f"there is no label beside {held[0].images[0].name}"))
+        elif held:
+            dataset.unlabelled += [_unlabelled(contents, patients) for contents in held]
         else:
             unlabelled.append(f"{folder.name}/")
     # A stray mask in a DICOM export does not displace its RTSTRUCTs.
@@ -56,8 +56,19 @@ def _cases_in(
     for contents in found:
         case = _case(contents, are_maps, legend)
         dataset.cases.append(replace(case, patient=patients.get(case.name) or contents.patient or case.patient))
+    # `convert` writes every series. Those of a labelled patient were passed over, and are likely of another kind.
+    labelled = {case.patient for case in dataset.cases}
+    passed_over = [scan for scan in dataset.unlabelled if patients.get(scan.name) in labelled]
+    dataset.unlabelled = [scan for scan in dataset.unlabelled if scan not in passed_over]
+    unlabelled += [f"{scan.name}/" for scan in passed_over]
     dataset.notes = _notes(found, unlabelled, patients)
     return dataset
+
+
+def _unlabelled(contents: Contents, patients: Mapping[str, str]) -> Unlabelled:
+    lack = f"there is no label beside {contents.images[0].name}"
+    scan = Unlabelled.of_files(contents.name, contents.images, lack, patients.get(contents.name) or contents.patient)
+    return replace(scan, read=contents.read_dicom or scan.read)
 
 
 def _case(contents: Contents, are_maps: bool, legend: Legend) -> Case:

@@ -9,7 +9,7 @@ from slicewise_data.core.errors import NotApplicableError
 from slicewise_data.core.files import walk
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import Volume
-from slicewise_data.datasets.case import Case, Dataset, Problem
+from slicewise_data.datasets.case import Case, Dataset, Problem, Unlabelled
 from slicewise_data.dicom.annotations import read_labels
 from slicewise_data.dicom.archive import Archive, Rejected
 from slicewise_data.dicom.series import Series
@@ -31,12 +31,14 @@ def contoured_dicom(root: Path) -> Dataset | None:
     for name, count in Counter(series.name for series in labelled).items():
         if count > 1:
             dataset.problems.append(Problem(name, "several patients or studies share this UID"))
-    # A patient's other series are no problem, but a patient with no labels at all is likely a mistake.
+    # A labelled patient's other series were passed over by whoever drew, so they are likely of another kind.
     patients = {_patient(series) for series in labelled}
     for series in found:
         if _patient(series) not in patients:
             folder = series.info.scrub(str(series.frames[0].source.path.parent))
-            dataset.problems.append(Problem(series.name, f"no RTSTRUCT or SEG refers to this series, in {folder}"))
+            lack = f"no RTSTRUCT or SEG refers to this series, in {folder}"
+            paths = tuple(sorted({frame.source.path for frame in series.frames}))
+            dataset.unlabelled.append(Unlabelled(series.name, paths, series.read, _patient(series), lack))
     unlabelled = sum(not series.annotations and _patient(series) in patients for series in found)
     if unlabelled:
         dataset.notes.append(f"Left out {unlabelled} other series of these patients, with no RTSTRUCT or SEG.")

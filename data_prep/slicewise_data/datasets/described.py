@@ -12,7 +12,7 @@ from slicewise_data.core.errors import InputError
 from slicewise_data.core.files import is_hidden, read_json
 from slicewise_data.core.tables import read_table
 from slicewise_data.core.text import name_key
-from slicewise_data.datasets.case import Case, Dataset, Problem, file_case, patient_in
+from slicewise_data.datasets.case import Case, Dataset, Problem, Unlabelled, file_case, patient_in
 from slicewise_data.datasets.folders import add_other_parts
 from slicewise_data.datasets.legend import Legend
 from slicewise_data.datasets.pairing import child, pair_folders
@@ -98,13 +98,27 @@ def _from_lists(
     layout: str, training: Sequence[Pair], validation: Sequence[Pair], test: Sequence[Pair], base: Path, legend: Legend
 ) -> Dataset:
     # Read together, the two lists get distinct names, and a scan that is in both is found.
-    cases, problems = from_pairs([*training, *validation], base, legend)
+    bare = [pair for pair in training if pair.get("image") and not pair.get("label")]
+    cases, problems = from_pairs([*(pair for pair in training if pair not in bare), *validation], base, legend)
     held_out = {_listed_file(base, str(pair.get("label"))) for pair in validation} if training else set()
     dataset = Dataset(layout, [case for case in cases if case.files[-1] not in held_out], problems=problems)
+    for pair in bare:
+        _add_unlabelled(dataset, pair, base)
     if held_out:
         add_validation_cases(dataset, Dataset(layout, [case for case in cases if case.files[-1] in held_out]))
     _add_listed_tests(dataset, test, base, legend)
     return dataset
+
+
+def _add_unlabelled(dataset: Dataset, pair: Pair, base: Path) -> None:
+    images = pair["image"] if isinstance(pair["image"], list | tuple) else [pair["image"]]
+    paths = [_listed_file(base, str(image)) for image in images]
+    name = formats.stem_of(paths[0])
+    if missing := [path for path in paths if not path.is_file()]:
+        dataset.problems.append(Problem(name, f"its image {missing[0].name} does not exist"))
+    else:
+        lack = "it needs both an image and a label"
+        dataset.unlabelled.append(Unlabelled.of_files(name, paths, lack, str(pair.get("patient") or "")))
 
 
 def _add_listed_tests(dataset: Dataset, test: Sequence[Pair], base: Path, legend: Legend) -> None:

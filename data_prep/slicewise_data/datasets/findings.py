@@ -8,7 +8,7 @@ from slicewise_data.core.volume import Space
 from slicewise_data.datasets.case import Dataset, Problem
 from slicewise_data.datasets.catalogue import Entry
 from slicewise_data.datasets.fingerprint import Fingerprint
-from slicewise_data.datasets.remarks import grouped, on_undrawn
+from slicewise_data.datasets.remarks import grouped, on_gaps, on_scribbles, on_undrawn, on_unlabelled
 
 
 @dataclass
@@ -51,7 +51,10 @@ class Survey:
         """All that was chosen, joined, moved or left out, in sentences. `missing` is the training setting."""
         by_case = {case: reading.notes for case, reading in self.readings.items()}
         notes = [*self.dataset.notes, *grouped(by_case), *self.remarks]
-        return notes + on_undrawn(self.labels, self.uncontoured) if missing == "unknown" else notes
+        notes += on_scribbles(self.prints) + on_unlabelled(self.dataset.unlabelled)
+        if missing == "unknown":
+            notes += on_gaps(self.labels, self.prints) + on_undrawn(self.labels, self.uncontoured)
+        return notes
 
     def one_piece(self) -> list[int]:
         """The labels that are a single piece in nearly every case that has them."""

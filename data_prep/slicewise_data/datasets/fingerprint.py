@@ -2,20 +2,24 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from slicewise_data.core.boxes import Box, box_above, box_shape, label_boxes, whole
+from slicewise_data.core.drawing import Coverage, drawing_of, slices_of
 from slicewise_data.core.orientation import AxisOrder, thick_axis
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import BODY_THRESHOLD_HU, Space, Volume
 
 _PERCENTILES = (0.5, 5, 95, 99.5)
 _LARGEST_SAMPLE = 200_000
+_SCRIBBLED_SLICES_MEASURED = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class StructurePrint:
     is_one_piece: bool
     # (channels, 4): the 0.5th, 5th, 95th and 99.5th percentile of intensity.
     intensities: np.ndarray
+    # Whether it is drawn on some slices only.
+    has_gaps: bool = False
+    # Along z in mm, where the label tells; and whether it meets the scan's first or last slice.
+    length: float | None = None
+    is_cut: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,7 @@ class Fingerprint:
     overlaps: dict[tuple[int, int], float]
     # See `scan_digest`.
     digest: str | None = None
+    coverage: Coverage = "whole"
 
     def share_of_body(self, value: int) -> float:
         """How much of the box around the body a structure fills."""
@@ -94,6 +104,21 @@ def fingerprint(image: Volume, labels: Structures) -> Fingerprint:
     body = box_above(voxels[0], body_threshold(looks_like_ct or image.modality == "CT")) or whole(shape)
     found = [(value, box, layer) for layer in layers for value, box in label_boxes(layer).items()]
     middle = np.array([(side.start + side.stop - 1) / 2 for side in body])
+    drawing, structures = drawing_of(labels), {}
+    for value, box, layer in found:
+        mask = layer[box] == value
+        structure = _structure(mask, voxels[(slice(None), *box)], box, middle, spacing)
+        if image.space == "patient" and drawing.coverage != "strokes":
+            is_cut = box[0].start == 0 or box[0].stop == shape[0]
+            structure = replace(structure, length=float(len(mask) * spacing[0]), is_cut=is_cut)
+        if gaps := drawing.gaps.get(value):
+            structure = _across_gaps(structure, mask, order.axes.index(gaps.axis), gaps.step, spacing)
+        structures[value] = structure
+    if drawing.coverage == "strokes" and labels.ignored is not None:
+        widths = _widths_between_strokes(order.turn(labels.voxels), order.turn(labels.ignored), spacing)
+        for value, stroke in structures.items():
+            # Strokes do not show whether they lie in one piece, so validation alone decides on dropping islands.
+            structures[value] = replace(stroke, width=max(stroke.width, widths.get(value, 0)), is_one_piece=True)
     return Fingerprint(
         space=image.space,
         modality=image.modality,
@@ -110,12 +135,10 @@ def fingerprint(image: Volume, labels: Structures) -> Fingerprint:
             for _, box, _ in found
             for inner, outer in zip(box, body, strict=True)
         ),
-        structures={
-            value: _structure(layer[box] == value, voxels[(slice(None), *box)], box, middle, spacing)
-            for value, box, layer in found
-        },
+        structures=structures,
         overlaps=labels.overlaps(),
         digest=scan_digest(image),
+        coverage=drawing.coverage,
     )
 
 
@@ -129,19 +152,50 @@ def _structure(
         positions = (np.arange(side.start, side.stop) - middle[axis]) * spacing[axis]
         centre[axis] = np.average(positions, weights=weights)
         spread[axis] = np.sqrt(np.average((positions - centre[axis]) ** 2, weights=weights))
-    padded = np.pad(mask, ((0, 0), (1, 1), (1, 1)))
-    outline = sum(np.count_nonzero(np.diff(padded, axis=axis)) * spacing[3 - axis] for axis in (1, 2))
     # A large structure is judged on a coarser grid, which is as telling and much quicker.
     step = max(1, round((count / _LARGEST_SAMPLE) ** (1 / 3)))
     coarse = (slice(None, None, step),) * 3 if mask[::step, ::step, ::step].any() else whole(mask.shape)
-    pieces = np.bincount(ndimage.label(mask[coarse], np.ones((3, 3, 3)))[0].ravel())[1:]
     return StructurePrint(
         voxels=count,
         centre=centre,
         spread=spread,
-        width=float(4 * count * spacing[1] * spacing[2] / outline),
-        is_one_piece=bool(pieces.max() > 0.98 * pieces.sum()),
+        width=_width(mask, spacing),
+        is_one_piece=_is_one_piece(mask[coarse]),
         intensities=np.percentile(
             voxels[(slice(None), *coarse)][:, mask[coarse]].astype(float), _PERCENTILES, axis=1
         ).T,
     )
+
+
+def _width(mask: np.ndarray, spacing: np.ndarray) -> float:
+    padded = np.pad(mask, ((0, 0), (1, 1), (1, 1)))
+    outline = sum(np.count_nonzero(np.diff(padded, axis=axis)) * spacing[3 - axis] for axis in (1, 2))
+    return float(4 * np.count_nonzero(mask) * spacing[1] * spacing[2] / outline)
+
+
+def _is_one_piece(mask: np.ndarray) -> bool:
+    pieces = np.bincount(ndimage.label(mask, np.ones((3, 3, 3)))[0].ravel())[1:]
+    return bool(pieces.max() > 0.98 * pieces.sum())
+
+
+def _across_gaps(found: StructurePrint, mask: np.ndarray, axis: int, step: int, spacing: np.ndarray) -> StructurePrint:
+    """Measured on the drawn slices alone, as if each were `step` slices thick."""
+    drawn, thickened = mask.take(slices_of(mask, axis), axis), spacing.copy()
+    thickened[axis] *= step
+    is_measurable = found.length and drawn.shape[axis] > 1
+    length = float(len(mask) * spacing[0] + thickened[0] - spacing[0]) if is_measurable else None
+    width = _width(drawn, thickened)
+    return replace(found, width=width, is_one_piece=_is_one_piece(drawn), has_gaps=True, length=length)
+
+
+def _widths_between_strokes(strokes: np.ndarray, ignored: np.ndarray, spacing: np.ndarray) -> dict[int, float]:
+    """An outline lies about halfway to the nearest other stroke, so that distance is the structure's width."""
+    distances = defaultdict(list)
+    for value in label_boxes(strokes):
+        drawn = slices_of(strokes == value, 0)
+        for index in drawn[:: math.ceil(len(drawn) / _SCRIBBLED_SLICES_MEASURED)]:
+            own = strokes[index] == value
+            if (others := ~ignored[index] & ~own).any():
+                pixels = [np.argwhere(mask) * spacing[1:] for mask in (others, own)]
+                distances[value].append(np.median(KDTree(pixels[0]).query(pixels[1])[0]))
+    return {value: float(np.median(found)) for value, found in distances.items()}

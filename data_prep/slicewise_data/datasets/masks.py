@@ -54,6 +54,7 @@ def read_structure_files(masks: Mapping[Path, str], image: Volume, wanted: Colle
     traits: dict[str, Traits] = {}
     notes: list[str] = []
     sources: dict[str, Path] = {}
+    unknown: list[np.ndarray] = []
 
     def is_wanted(name: str) -> bool:
         return wanted is None or structure_key(name) in wanted
@@ -65,6 +66,8 @@ def read_structure_files(masks: Mapping[Path, str], image: Volume, wanted: Colle
                 continue
             labels = on_grid_of(formats.read_labels(path), image, path.name)
             notes.extend(labels.notes)
+            if labels.states_background and labels.ignored is not None:
+                unknown.append(labels.ignored)
             names = labels.names if names_itself and labels.names else {_only_value(labels, path): file_name}
             for value, name in names.items():
                 if sources.setdefault(name, path) != path:
@@ -74,7 +77,8 @@ def read_structure_files(masks: Mapping[Path, str], image: Volume, wanted: Colle
                     yield name, labels[value]
 
     found = Structures.from_masks(structures(), image.shape, image.affine, traits)
-    return replace(found, space=image.space, notes=notes)
+    ignored = np.logical_and.reduce([*unknown, found.voxels == 0]) if unknown else None
+    return replace(found, space=image.space, notes=notes, ignored=ignored)
 
 
 def _only_value(labels: Structures, path: Path) -> int:

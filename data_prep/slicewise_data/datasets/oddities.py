@@ -16,6 +16,8 @@ _KINDS = {"patient": "a scan with an orientation", "array": "a volume without an
 _MOST_RATIO = 7
 # Contrast agent moves an organ's values by less, and the usual offset of stored CT values is 1000 or 1024.
 _MOST_SHIFT_HU = 700
+# Shares of a structure's usual length.
+_SHORT_SHARE, _STEADY_SHARE = 0.55, 0.7
 
 
 def odd_cases(prints: Mapping[str, Fingerprint], modalities: Sequence[str] | None) -> list[Problem]:
@@ -40,6 +42,31 @@ def odd_cases(prints: Mapping[str, Fingerprint], modalities: Sequence[str] | Non
     if is_declared or _most([print_.looks_like_ct or print_.modality == "CT" for print_ in prints.values()]):
         problems += _other_intensities({case: print_ for case, print_ in prints.items() if print_.space != "picture"})
     return problems
+
+
+def short_structures(prints: Mapping[str, Fingerprint], labels: Mapping[int, str]) -> list[str]:
+    """A sentence for each structure that is far shorter in a case than in the others, as an unfinished one is."""
+    sentences = []
+    for value, name in labels.items():
+        lengths = {
+            case: length
+            for case, print_ in prints.items()
+            if value in print_.structures and (length := print_.structures[value].length)
+        }
+        for case, length in lengths.items():
+            others = [own for other, own in lengths.items() if other != case]
+            low, usual = np.percentile(others, [25, 50]) if len(others) > 1 else (0, 0)
+            # Lesions come in all sizes, so only a structure whose length is steady can be too short.
+            if (
+                length < _SHORT_SHARE * usual
+                and low > _STEADY_SHARE * usual
+                and not prints[case].structures[value].is_cut
+            ):
+                sentences.append(
+                    f"In {case}, {name} is only {length:.0f} mm long, where it is about {usual:.0f} mm in the others. "
+                    "If it is unfinished, complete it: what lies beyond its ends counts as background."
+                )
+    return sentences
 
 
 def copies(cases: Sequence[Case], prints: Mapping[str, Fingerprint]) -> list[Problem]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from slicewise_data import formats
 from slicewise_data.core.files import is_hidden, walk
 from slicewise_data.core.text import name_key
-from slicewise_data.datasets.case import Dataset, Problem, file_case, listed
+from slicewise_data.datasets.case import Dataset, Problem, Unlabelled, file_case, listed
 from slicewise_data.datasets.legend import Legend
 
 # Words that say that a file or folder holds labels, and not of what.
@@ -63,7 +63,7 @@ class NameIndex:
 
 
 def pair_folders(images: Path, labels: Path, legend: Legend, need_labels: bool = True) -> Dataset:
-    """A case for each image with its label. Unless `need_labels`, an image without one is only noted."""
+    """A case for each image with its label. One without is unlabelled, or unless `need_labels` only noted."""
     dataset = Dataset(f"{images.name}/ beside {labels.name}/", [])
     label_files = named(labels)
     index = NameIndex(label_files)
@@ -78,7 +78,8 @@ def pair_folders(images: Path, labels: Path, legend: Legend, need_labels: bool =
         if not found and not need_labels:
             unlabelled.append(name)
         elif not found:
-            dataset.problems.append(Problem(name, f"there is no label for {paths[0].name} in {labels.name}/"))
+            lack = f"there is no label for {paths[0].name} in {labels.name}/"
+            dataset.unlabelled.append(Unlabelled.of_files(name, paths, lack))
         elif len(found) > 1:
             dataset.problems.append(Problem(name, f"several labels match: {', '.join(path.name for path in found)}"))
         elif found[0] in owners:

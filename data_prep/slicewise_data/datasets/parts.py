@@ -66,17 +66,20 @@ def add_validation_cases(dataset: Dataset, validation: Dataset) -> None:
         )
     dataset.cases += cases
     dataset.validation_names += [case.name for case in cases]
-    dataset.problems += [Problem(f"validation/{case}", cause) for case, cause in validation.problems]
+    dataset.problems += [
+        Problem(f"validation/{case}", cause) for case, cause in validation.problems_if_all_need_labels()
+    ]
     dataset.notes += [*validation.notes, f"The data set's own {len(cases)} validation case(s) are used for validation."]
 
 
 def add_test_cases(dataset: Dataset, test: Dataset) -> None:
     """Add cases that only `evaluate` scores. One that cannot be paired fails there too, so no score omits it."""
     names = {case.name for case in test.cases}
-    broken = {case: cause for case, cause in test.problems if case not in names}
+    problems = test.problems_if_all_need_labels()
+    broken = {case: cause for case, cause in problems if case not in names}
     dataset.test_cases += test.cases
     dataset.test_cases += [Case(case, (), partial(_refuse, cause), case) for case, cause in broken.items()]
-    dataset.problems += [Problem(f"test/{case}", cause) for case, cause in test.problems]
+    dataset.problems += [Problem(f"test/{case}", cause) for case, cause in problems]
     dataset.notes += test.notes
     if test.cases:
         dataset.notes.append(f"{len(test.cases)} test case(s) are set aside for `slicewise evaluate`.")

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from slicewise_data.core.anatomy import EQUIPMENT_TYPES
 from slicewise_data.core.names import structure_key
-from slicewise_data.datasets.case import listed
+from slicewise_data.datasets.case import Unlabelled, listed
 from slicewise_data.datasets.catalogue import Entry
+from slicewise_data.datasets.fingerprint import Fingerprint
 
 _MOST_ALIKE = 5
 # A word that is a number or a file's name. `PTV70` is neither.
@@ -61,21 +62,55 @@ def on_names(entries: Sequence[Entry], cases: Mapping[str, Collection[str]], unl
 
 def on_undrawn(labels: Mapping[int, str], uncontoured: Mapping[str, Collection[int]]) -> list[str]:
     """Where each structure is not drawn. Those that are missing from the same cases share a sentence."""
-    by_cases = defaultdict(list)
-    for value, name in labels.items():
-        cases = tuple(case for case, absent in uncontoured.items() if value in absent)
-        if cases:
-            by_cases[cases].append(name)
-    sentences = [
-        f"{', '.join(names)} {'are' if len(names) > 1 else 'is'} not drawn in {listed(cases)}."
-        for cases, names in by_cases.items()
-    ]
+    sentences = _where("not drawn", labels, uncontoured)
     if sentences:
         sentences.append(
             "What is not drawn counts as unknown there, not as background; "
             "if it is truly absent, set missing to background."
         )
     return sentences
+
+
+def on_gaps(labels: Mapping[int, str], prints: Mapping[str, Fingerprint]) -> list[str]:
+    """Where each structure is drawn on some slices only."""
+    sparse = {
+        case: [value for value, structure in print_.structures.items() if structure.has_gaps]
+        for case, print_ in prints.items()
+    }
+    sentences = _where("drawn on only some slices", labels, sparse)
+    if sentences:
+        sentences.append(
+            "The gaps between drawn slices count as unknown, not as background; "
+            "if they are truly empty, set missing to background."
+        )
+    return sentences
+
+
+def on_scribbles(prints: Mapping[str, Fingerprint]) -> list[str]:
+    """Which cases are scribbled."""
+    cases = [case for case, print_ in prints.items() if print_.coverage == "strokes"]
+    sentence = (
+        f"The labels of {listed(cases)} are scribbles. "
+        "What lies between the strokes counts as unknown, and what lies far from every structure as background."
+    )
+    return [sentence] if cases else []
+
+
+def on_unlabelled(scans: Sequence[Unlabelled]) -> list[str]:
+    """Which scans have no label."""
+    names = listed([scan.name for scan in scans])
+    return [f"{len(scans)} scan(s) have no label, and training uses them as unlabelled: {names}."] if scans else []
+
+
+def _where(state: str, labels: Mapping[int, str], values: Mapping[str, Collection[int]]) -> list[str]:
+    by_cases = defaultdict(list)
+    for value, name in labels.items():
+        if cases := tuple(case for case, own in values.items() if value in own):
+            by_cases[cases].append(name)
+    return [
+        f"{', '.join(names)} {'are' if len(names) > 1 else 'is'} {state} in {listed(cases)}."
+        for cases, names in by_cases.items()
+    ]
 
 
 def _sentence(note: str, cases: Sequence[str]) -> str:

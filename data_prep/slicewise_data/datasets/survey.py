@@ -196,6 +196,7 @@ def _judge(result: Survey) -> None:
     """Add the problems that show only when all cases have been read."""
     dataset, prints = result.dataset, result.prints
     result.problems += oddities.odd_cases(prints, dataset.modalities)
+    result.remarks += oddities.short_structures(prints, result.labels)
     copies = oddities.copies(dataset.cases, prints)
     if copies and len({print_.digest for print_ in prints.values()}) == 1:
         # Nobody copies one scan into every case by mistake: this is a trial of the layout.
@@ -208,6 +209,8 @@ def _judge(result: Survey) -> None:
     if len(result.labels) > MAX_STRUCTURES:
         cause = f"{len(result.labels)} label values are above the limit of {MAX_STRUCTURES}; are these masks?"
         result.problems.append(Problem("all cases", cause))
+    if not dataset.cases:
+        result.problems += [Problem(scan.name, scan.lack) for scan in dataset.unlabelled]
     if not dataset.cases and not result.problems:
         result.problems.append(Problem("all cases", "there are none"))
     result.problems.sort()

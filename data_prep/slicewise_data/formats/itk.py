@@ -14,7 +14,7 @@ from slicewise_data.core.volume import LPS_TO_RAS, Volume, spacing_of
 from slicewise_data.formats.failures import without_folder
 from slicewise_data.formats.itk_headers import read_header
 from slicewise_data.formats.label_maps import as_labels
-from slicewise_data.formats.slicer import fields_of, structures_in
+from slicewise_data.formats.slicer import fields_of, structures_in, with_background_segment
 from slicewise_data.formats.suffixes import suffix_of
 from slicewise_data.formats.units import in_millimetres
 
@@ -38,6 +38,8 @@ def read_labels(path: Path) -> Structures:
 def write_labels(labels: Structures, path: Path) -> None:
     """Save every layer and name in a `.seg.nrrd`, or one label map in any other file."""
     is_layered = suffix_of(path) == ".seg.nrrd"
+    if is_layered:
+        labels = with_background_segment(labels)
     if is_layered and len(labels.layers) > 1:
         image = sitk.GetImageFromArray(np.stack([layer.T for layer in labels.layers], axis=-1), isVector=True)
     else:

@@ -11,7 +11,7 @@ from slicewise_data.core.anatomy import Colour
 from slicewise_data.core.boxes import relabel
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.limits import MAX_STRUCTURES
-from slicewise_data.core.structures import Structures, Traits
+from slicewise_data.core.structures import BACKGROUND, Structures, Traits
 from slicewise_data.core.volume import Volume
 from slicewise_data.formats.label_maps import every_name, label_values
 
@@ -56,7 +56,18 @@ def structures_in(volume: Volume, fields: Mapping[str, str]) -> Structures | Non
     values = {segment.name: value for value, segment in reversed(kept.items())}
     names = {value: name for name, value in reversed(values.items())}
     united = found.renumbered({value: values[segment.name] for value, segment in kept.items()}, names)
-    return replace(united, traits={value: kept[value].traits for value in names})
+    return replace(united, traits={value: kept[value].traits for value in names}).with_background_drawn()
+
+
+def with_background_segment(labels: Structures) -> Structures:
+    """A file cannot mark voxels as unknown, but it can hold the known background as a segment, which says the same."""
+    if labels.ignored is None:
+        return labels
+    names = every_name(labels)
+    value = max(names, default=0) + 1
+    first = labels.layers[0].astype(np.result_type(labels.layers[0], np.min_scalar_type(value)))
+    first[(labels.voxels == 0) & ~labels.ignored] = value
+    return replace(labels, layers=[first, *labels.layers[1:]], names=names | {value: BACKGROUND}, ignored=None)
 
 
 def fields_of(labels: Structures) -> dict[str, str]:
