@@ -8,7 +8,7 @@ from typing import Any
 
 from slicewise import __version__
 from slicewise.batch.ledger import Entry, Row
-from slicewise.batch.measurements import measure, measurement_columns
+from slicewise.batch.measurements import UNIT, by_channel, channel_names, measure, measurement_columns
 from slicewise.batch.report import write_report
 from slicewise.batch.rows import cause_of, joined
 from slicewise.batch.runner import find_scans
@@ -41,10 +41,10 @@ def parse_formats(value: str | Sequence[str]) -> list[str]:
 
 
 def scans_for(model: Model, source: Path, output: Path, selection: Selection | None = None) -> list[Input]:
-    """The inputs under `source`, with channels and pictures as the model takes them."""
+    """The inputs under `source`, with channels, studies and pictures as the model takes them."""
     plan = model.plan
     selection = replace(selection or Selection(), pictures=plan.space == "picture", channels=plan.image_channels)
-    return find_scans(source, output, selection)
+    return find_scans(source, output, replace(selection, series=plan.series))
 
 
 @dataclass
@@ -74,7 +74,9 @@ class Segmenting(Task):
 
     def screen(self, item: Input) -> None:
         """Turn down a series of another modality."""
-        segmenter.check_modality(item.info.modality if item.info else None, self.model.plan)
+        plan, modality = self.model.plan, item.info.modality if item.info else None
+        if not (plan.series and modality in plan.series.modalities):
+            segmenter.check_modality(modality, plan)
 
     def file_names(self, item: Input) -> list[str]:
         """The masks, the overlapping structures and the probabilities, as far as they are wanted."""
@@ -125,10 +127,10 @@ class Segmenting(Task):
 
     def measurement_columns(self) -> list[str]:
         """The scan's confidence, then each structure's size, mean intensity and confidence."""
-        columns = ["confidence"]
+        columns, channels = ["confidence"], channel_names(self.model.plan)
         for name in self.model.labels.values():
-            columns += [*measurement_columns([name], self.model.plan.space), f"{name}_confidence"]
-        return columns
+            columns += [*measurement_columns([name], self.model.plan.space, channels), f"{name}_confidence"]
+        return [*columns, *by_channel(UNIT, channels)]
 
     def conclude(self, results: Sequence[tuple[Row, Entry]]) -> None:
         """Write the report."""
@@ -136,7 +138,7 @@ class Segmenting(Task):
 
     def _figures(self, volume: Volume, mask: Mask) -> Row:
         confidences = {f"{name}_confidence": mask.confidences.get(name) for name in mask.names.values()}
-        row: Row = dict(measure(volume, mask))
+        row: Row = dict(measure(volume, mask, self.model.plan))
         for column, figure in ({"confidence": mask.confidence} | confidences).items():
             row[column] = None if figure is None else round(float(figure), _CONFIDENCE_DIGITS)
         names = " + ".join(bundle.root.name for bundle in self.model.bundles)

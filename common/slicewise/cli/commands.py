@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from slicewise.system.console import process_start
+from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.errors import UsageError
 from slicewise_data.core.text import as_list, is_url
 
@@ -17,11 +18,13 @@ def run_demo(output_dir: Path) -> None:
     demo(output_dir)
 
 
-def run_check(dataset_dir: Path, output_dir: Path, structures: str | None, minutes: float | None) -> None:
+def run_check(
+    dataset_dir: Path, output_dir: Path, structures: str | None, minutes: float | None, channels: str | None
+) -> None:
     """`slicewise check`."""
     from slicewise.commands.check import check
 
-    check(dataset_dir, output_dir, as_list(structures), minutes)
+    check(dataset_dir, output_dir, as_list(structures), minutes, channels)
 
 
 def run_convert(
@@ -31,6 +34,7 @@ def run_convert(
     slices: str | None,
     window: Any,
     size: int | None,
+    channels: str | None,
     series_description: str | None,
     series_uid: str | None,
 ) -> None:
@@ -44,8 +48,8 @@ def run_convert(
     if len(windows) > 1 or not 8 <= (size or 8) <= 8192 or ((window or size) and not slices):
         raise UsageError("--window takes one window, --size runs from 8 to 8192, and both go with --slices")
     task = Converting(output_dir, tuple(as_list(structures)), slices, windows[0], size)
-    inputs = find_scans(source, output_dir, Selection(as_list(series_description), as_list(series_uid)))
-    run_batch(task, inputs)
+    selection = Selection(as_list(series_description), as_list(series_uid), series=ChannelChoice.of(channels))
+    run_batch(task, find_scans(source, output_dir, selection))
 
 
 def run_train(template: str, dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any) -> None:

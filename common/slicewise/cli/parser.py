@@ -47,7 +47,7 @@ class _Collect(argparse.Action):
         key, separator, text = (self.const, "=", values) if self.const else values.partition("=")
         if not separator:
             parser.error(f"{option_string} takes KEY=VALUE, not '{values}'")
-        is_text = key in ("structures", "cache_dir", "finetune", "licence", "credit")
+        is_text = key in ("structures", "channels", "cache_dir", "finetune", "licence", "credit")
         setattr(namespace, self.dest, {**getattr(namespace, self.dest), key: text if is_text else _literal(text)})
 
 
@@ -104,6 +104,7 @@ def make_parser() -> argparse.ArgumentParser:
     check = command("check", "list a data set's problems, draw its labels and explain its plan", "slicewise_check")
     check.add_argument("dataset_dir", metavar="DATASET", type=_path)
     check.add_argument("--structures", help="only these, separated by commas")
+    _add_channels(check)
     check.add_argument("--minutes", type=_positive, help="the training time to plan for")
 
     convert = command("convert", "turn DICOM into NIfTI, and RTSTRUCT or SEG into label maps")
@@ -112,6 +113,7 @@ def make_parser() -> argparse.ArgumentParser:
     convert.add_argument("--slices", choices=("png", "npy"), help="also write each windowed slice")
     convert.add_argument("--window", type=_literal, help="for the slices: a preset, or [lowest,highest]")
     convert.add_argument("--size", type=int, help="resize the slices to this many pixels a side")
+    _add_channels(convert)
     _add_filters(convert)
 
     train = command("train", "train a network and write a bundle")
@@ -169,6 +171,10 @@ def make_parser() -> argparse.ArgumentParser:
     label.add_argument("--store", action="store_true", help="also send each saved label to the DICOMweb server as SEG")
     _add_trust(label)
     return parser
+
+
+def _add_channels(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--channels", help="the series of each study that make one scan, as in T1,T2 or CT,PT")
 
 
 def _add_filters(parser: argparse.ArgumentParser) -> None:

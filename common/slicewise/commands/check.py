@@ -10,6 +10,7 @@ from slicewise.plan.rules import Budget, Planner
 from slicewise.reports.overlays import Panel, painted, panels_of
 from slicewise.reports.pages import render
 from slicewise_data.core.anatomy import colour_of
+from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.files import content_digest, write_text
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.text import as_list
@@ -29,13 +30,15 @@ def check(
     output: str | Path,
     structures: str | Path | Sequence[str] | None = None,
     minutes: float | None = None,
+    channels: str | Sequence[str] | None = None,
 ) -> Survey:
     """Write check.html and structures.csv into `output`, then raise if the data set has problems.
 
     `structures` is the names of those to train, or an edited structures.csv. `minutes` is the time to plan for.
+    `channels` names the series of each study that make one scan.
     """
     chosen = [str(structures)] if isinstance(structures, Path) else as_list(structures)
-    dataset, output = open_dataset(Path(dataset_dir)), Path(output)
+    dataset, output = open_dataset(Path(dataset_dir), ChannelChoice.of(channels)), Path(output)
     shown = {case.name for case in dataset.cases[:: math.ceil(len(dataset.cases) / _MOST_PICTURES) or 1]}
     panels: dict[str, list[Panel]] = {}
 

@@ -26,8 +26,9 @@ def evaluate(
     The other keywords are those of `load`. If a case could not be scored, this raises once all is written.
     """
     names = [model] if isinstance(model, str | Path) else list(model)
-    dataset, first = open_dataset(Path(dataset_dir)), Path(names[0]).expanduser()
+    first = Path(names[0]).expanduser()
     holds_masks = len(names) == 1 and first.is_dir() and not (first / "configs").is_dir()
+    dataset = open_dataset(Path(dataset_dir), None if holds_masks else Model(names, **options).plan.series)
     chosen = {} if holds_masks else _stored_options(Model(names, **options))
     chosen |= {name: value for name, value in (options | {"tolerance_mm": tolerance_mm}).items() if value is not None}
     tolerance = chosen.pop("tolerance_mm", _TOLERANCE_MM)

@@ -22,5 +22,6 @@ class Scorer:
     def run(self) -> None:
         """Write what `slicewise evaluate` writes."""
         source, output = as_path("dataset_dir", self.dataset_dir), as_path("output_dir", self.output_dir)
-        dataset, predictions = open_dataset(source), ModelPredictions(self.model.with_steps().load())
+        dataset = open_dataset(source, self.model.plan.series)
+        predictions = ModelPredictions(self.model.with_steps().load())
         evaluate(predictions, dataset, output, self.tolerance_mm).raise_failures()

@@ -19,6 +19,7 @@ from slicewise.plan.records import Record
 from slicewise.store.bundle import Bundle
 from slicewise.store.written import MODEL_OPTIONS
 from slicewise.system.privacy import without_telemetry
+from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.errors import UsageError, unknown_name
 from slicewise_data.core.files import digest
 from slicewise_data.core.volume import Volume
@@ -61,13 +62,13 @@ class Model:
         self.trust_config = trust_config
 
     def segment(self, scan: str | Path | Volume) -> Mask:
-        """The mask of an image file, a folder with one DICOM series, or a `Volume`, on the scan's own grid."""
-        volume = as_volume(scan)
+        """The mask of an image file, a folder with one DICOM series or study, or a `Volume`, on its own grid."""
+        volume = as_volume(scan, self.plan.series)
         return self.finish(self.predict(self.prepare(volume)), volume)
 
     def segment_with_probabilities(self, scan: str | Path | Volume) -> tuple[Mask, ProbabilityMaps]:
         """The mask, and each label value with its probability map. Each map is made when it is asked for."""
-        volume = as_volume(scan)
+        volume = as_volume(scan, self.plan.series)
         maps = ProbabilityMaps(self.plan)
         return self.finish(self.predict(self.prepare(volume), maps), volume), maps
 
@@ -172,6 +173,8 @@ class Model:
         for name in ("labels", "layers", "modality", "space", "acquired_slices"):
             if any(getattr(other, name) != getattr(first, name) for other in others):
                 raise UsageError(f"the models of an ensemble must agree in their {name}")
+        if len({plan.series and plan.series.names for plan in plans}) > 1:
+            raise UsageError("the models of an ensemble must agree in their channels")
         if self.flips and not any(plan.flips for plan in plans):
             raise UsageError("test-time flips need a model trained with flips; this one's labels have sides")
         return plans
@@ -241,14 +244,14 @@ def load(
     return Model(model, device, precision, flips, any_size, min_confidence, trust_config).load()
 
 
-def as_volume(scan: str | Path | Volume) -> Volume:
-    """The volume in an image file or in a folder with one DICOM series."""
+def as_volume(scan: str | Path | Volume, series: ChannelChoice | None = None) -> Volume:
+    """The volume in an image file, or in a folder with one DICOM series or with one study of these `series`."""
     if isinstance(scan, Volume):
         return scan
 
     from slicewise_data.datasets.inputs import read_one
 
-    return read_one(Path(scan))
+    return read_one(Path(scan), series)
 
 
 def _has_cuda_driver() -> bool:

@@ -6,6 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
+from slicewise.inference.channel_checks import check_channels
 from slicewise.inference.cleanup import clean
 from slicewise.inference.confidence import judge
 from slicewise.inference.evidence import Evidence, Witness
@@ -65,6 +66,7 @@ def check_applicable(volume: Volume, plan: Plan) -> None:
         raise InputError(
             f"{volume.source} has {len(volume.voxels)} channel(s), but the model takes {plan.image_channels}"
         )
+    check_channels(volume, plan)
 
 
 def _check_width(volume: Volume, grid: ModelGrid, plan: Plan) -> None:

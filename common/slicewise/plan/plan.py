@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 from slicewise.plan.experience import Experience
 from slicewise.plan.records import Record
 from slicewise_data.core.anatomy import Colour, colour_of
+from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.files import read_json
 from slicewise_data.core.structures import Traits
@@ -49,6 +50,10 @@ class Plan(Record):
     modality: str
     space: Space = "patient"
     image_channels: int = Field(1, ge=1)
+    # The series of a DICOM study that those channels are. Without it, each series is a scan of its own.
+    series: ChannelChoice | None = None
+    # The image channels that are PET in SUV by body weight.
+    suv: list[NonNegativeInt] = Field([])
     # Whether the training scans held air on the Hounsfield scale; a scan with no negative value is then refused.
     hounsfield: bool = False
     channels: list[Channel] = Field(min_length=1)
@@ -80,7 +85,7 @@ class Plan(Record):
     def _fields_agree(self) -> Self:
         if len(set(self.planes)) < len(self.planes):
             raise ValueError("planes lists a plane twice")
-        if any(channel.source >= self.image_channels for channel in self.channels):
+        if max([*(channel.source for channel in self.channels), *self.suv]) >= self.image_channels:
             raise ValueError(f"the images have {self.image_channels} channel(s), counted from 0")
         if not {*self.keep_largest, *self.closing} <= self.labels.keys():
             raise ValueError(f"keep_largest and closing list label values, which are {list(self.labels)}")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from slicewise.plan.layers import derive_layers
 from slicewise.plan.overrides import check_plan_overrides, overridden
 from slicewise.plan.plan import AXES, Plan
 from slicewise.plan.symmetry import Symmetry
+from slicewise.plan.uptake import suv_channels, suv_windows
 from slicewise.plan.windows import parse_windows
 from slicewise_data.core.orientation import THICK_SLICE_RATIO
 from slicewise_data.core.text import name_key
@@ -97,6 +98,7 @@ class Planner:
             modalities = [_modality(name, unstated) for name in (declared or [unstated]) * count][:count]
         modalities[0] = self.overrides.get("modality", modalities[0])
         self.fields.update(modality=modalities[0], image_channels=count, hounsfield=has_air and modalities[0] == "CT")
+        self._series(modalities)
         channels: list[dict[str, Any]] = []
         for source, modality in enumerate(modalities):
             windows: Sequence[tuple[float, float] | None] = [None]
@@ -104,6 +106,8 @@ class Planner:
                 windows = parse_windows(self.overrides["window"])
             elif modality == "CT":
                 windows = self._ct_windows(source)
+            elif source in self.fields["suv"]:
+                windows = suv_windows(self._structures().values(), source)
             elif modality == "picture" and all(p.channels == 1 or p.highest <= 255 for p in self.prints) and count == 3:
                 windows = [(0, 255)]
             channels += [{"source": source, "window": window} for window in windows]
@@ -111,13 +115,22 @@ class Planner:
             f"window {c['window'][0]:g} to {c['window'][1]:g}" if c["window"] else "standardised per image"
             for c in channels
         ]
-        self._decide(f"Intensities ({modalities[0]}): {', '.join(shown)}.", channels=channels)
+        self._decide(f"Intensities ({', '.join(dict.fromkeys(modalities))}): {', '.join(shown)}.", channels=channels)
         croppable = self.fields["space"] != "picture" and count == 1 and all(p.labels_lie_in_body for p in self.prints)
         if croppable and (self.fields["hounsfield"] or all(print_.lowest >= 0 for print_ in self.prints)):
             threshold = body_threshold(self.fields["hounsfield"])
             self._decide(
                 f"Cropped to voxels above {threshold:g}, since no label lies outside.", body_threshold=threshold
             )
+
+    def _series(self, modalities: Sequence[str]) -> None:
+        self.fields["suv"] = suv_channels(list(self.survey.prints.values()))
+        if choice := self.survey.dataset.series:
+            known = tuple(modalities) if set(modalities) <= {"CT", "MR", "PT"} else ()
+            shared = round(min(print_.shared_body for print_ in self.survey.prints.values()), 2)
+            choice = replace(choice, labelled=choice.labelled or 0, modalities=known, shared_body=shared)
+            grid = choice.names[choice.labelled or 0]
+            self._decide(f"Channels: {', '.join(choice.names)}. Masks will lie on the series of {grid}.", series=choice)
 
     def _ct_windows(self, source: int) -> list[tuple[float, float]]:
         """A window over all structures, and a narrow one too if it would flatten the contrast of some."""

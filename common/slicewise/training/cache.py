@@ -24,7 +24,7 @@ _LAYOUT_VERSION = 2
 _POINTS_PER_CLASS = 1000
 _PREPARATION_FIELDS = {
     *("labels", "layers", "traits", "channels", "window_range", "body_threshold", "acquired_slices"),
-    *("spacing", "interpolate_slices", "slice_size", "stretch"),
+    *("spacing", "interpolate_slices", "slice_size", "stretch", "series"),
 }
 
 

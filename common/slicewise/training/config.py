@@ -17,9 +17,11 @@ from slicewise.training.job import TrainingJob
 from slicewise.training.settings import Settings
 from slicewise.training.slots import Slots
 from slicewise.workflow import _running, as_flag, as_path, command_start
+from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.errors import UsageError, unknown_name
 from slicewise_data.datasets import Dataset, open_dataset
 from slicewise_data.datasets.described import from_pairs
+from slicewise_data.datasets.named_channels import with_named_channels
 
 # Settings that are paths or apply to one run only. A trained bundle does not repeat them.
 _NOT_KEPT = {"cache_dir", "finetune", "pretrained", "licence", "credit"}
@@ -85,7 +87,7 @@ class Trainer:
         slots = self._slots()
         template = Bundle(Path(self.bundle_root).resolve())
         recipes = self._recipes(template)
-        dataset, held_out = self._cases()
+        dataset, held_out = self._cases(_series(settings))
         # MONAI Label names no output: it expects the bundle itself to learn from the new labels.
         in_place = self.output_dir is None and self.dataset.data is not None and template.is_trained
         output = template.root if in_place else as_path("output_dir", self.output_dir)
@@ -93,7 +95,8 @@ class Trainer:
             settings = settings.model_copy(update={"finetune": str(template.root)})
         if self.dataset.data is not None and template.is_trained:
             plan = template.plan()
-            dataset = replace(dataset, names=plan.labels, modalities=[plan.modality])
+            modalities = plan.series.modalities if plan.series else ()
+            dataset = replace(dataset, names=plan.labels, modalities=list(modalities) or [plan.modality])
         kept = {key: value for key, value in self.settings.items() if _is_kept(key, value)}
         choices = {"recipe": self.recipe, "recipes": recipes, "plan": self.plan, "settings": kept}
         return TrainingJob(
@@ -130,7 +133,7 @@ class Trainer:
             return self.recipes
         return {name: recipe | {"network": {}} for name, recipe in self.recipes.items()}
 
-    def _cases(self) -> tuple[Dataset, list[str]]:
+    def _cases(self, series: ChannelChoice | None) -> tuple[Dataset, list[str]]:
         """The data set, and the names of the validation cases where the config lists them."""
         for slot, scans in (("train#dataset", self.dataset), ("validate#dataset", self.validation)):
             if not isinstance(scans, LabelledScans):
@@ -138,10 +141,17 @@ class Trainer:
         if self.dataset.data is None:
             if self.validation.data:
                 raise UsageError("validate#dataset#data has no effect without train#dataset#data")
-            return open_dataset(as_path("dataset_dir", self.dataset.dataset_dir)), []
+            return open_dataset(as_path("dataset_dir", self.dataset.dataset_dir), series), []
         cases, problems = from_pairs([*self.dataset.data, *(self.validation.data or ())], Path.cwd())
         held_out = [case.name for case in cases[len(self.dataset.data) :]]
-        return Dataset("list of pairs", cases, problems=problems), held_out
+        return with_named_channels(Dataset("list of pairs", cases, problems=problems), series), held_out
+
+
+def _series(settings: Settings) -> ChannelChoice | None:
+    """The channels that the user names, or else those of the model to fine-tune."""
+    if settings.channels is None and settings.finetune:
+        return Bundle.find(settings.finetune).trained().plan().series
+    return ChannelChoice.of(settings.channels)
 
 
 def _is_kept(setting: str, value: Any) -> bool:

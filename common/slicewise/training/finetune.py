@@ -14,14 +14,15 @@ from slicewise_data.core.names import match_names
 
 _INPUT_FIELDS = {
     *("channels", "window_range", "spacing", "interpolate_slices", "acquired_slices"),
-    *("slice_size", "stretch", "planes", "neighbours", "patch_size"),
+    *("slice_size", "stretch", "planes", "neighbours", "patch_size", "suv"),
 }
 
 
 def inherited_fields(old: Plan, new: Plan) -> dict[str, Any]:
     """On the same kind of image, the network keeps seeing what it was trained on."""
     same_kind = (old.modality, old.space, old.image_channels) == (new.modality, new.space, new.image_channels)
-    return old.model_dump(include=_INPUT_FIELDS) if same_kind else {}
+    same_series = old.series and (new.series is None or new.series.names == old.series.names)
+    return old.model_dump(include=_INPUT_FIELDS | ({"series"} if same_series else set())) if same_kind else {}
 
 
 def transfer_weights(source: Bundle, network: nn.Module, plan: Plan) -> None:

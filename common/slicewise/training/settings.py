@@ -17,6 +17,7 @@ class Settings(Record):
     fold: NonNegativeInt | None = Field(None, description="validate on this fold, counted from 0")
     folds: int = Field(5, ge=2, description="the number of folds")
     structures: list[str] | None = Field(None, description="train only these structures, or those of a structures.csv")
+    channels: list[str] | None = Field(None, description="the series of each study to learn from, as in T1,T2 or CT,PT")
     missing: Literal["unknown", "background"] = Field("unknown", description="what a structure not drawn in a case is")
     cache_dir: Path | None = Field(None, description="where prepared scans are kept")
     licence: str | None = Field(None, description="of the weights; by default the data set's")
@@ -53,7 +54,7 @@ class Settings(Record):
     scale: tuple[PositiveFloat, PositiveFloat] = Field((0.9, 1.1), description="the range of random zoom")
     brightness: NonNegativeFloat = Field(0.1, description="the largest change of brightness and contrast")
 
-    @field_validator("structures", mode="before")
+    @field_validator("structures", "channels", mode="before")
     @classmethod
     def _split_names(cls, value: Any) -> Any:
         return as_list(str(value)) if isinstance(value, str | Path) else value

@@ -1,4 +1,4 @@
-"""Labels on their image's grid."""
+"""Labels, and further images, on an image's grid."""
 
 from dataclasses import replace
 
@@ -40,6 +40,30 @@ def on_grid_of(labels: Structures, image: Volume, what: str = "the label") -> St
         return ndimage.affine_transform(array, to_labels, output_shape=image.shape, order=0, mode="grid-constant")
 
     return labels.moved(move, image.affine)
+
+
+def resample_onto(volume: Volume, grid: Volume, outside: float) -> tuple[np.ndarray, np.ndarray | None]:
+    """The first channel of `volume` at the voxels of `grid`, and which of those it covers; None if the grids agree."""
+    to_volume = np.linalg.solve(volume.affine, grid.affine)
+    if volume.shape == grid.shape and largest_shift(grid.shape, np.eye(4), to_volume) < _SAME_GRID_VOXELS:
+        return volume.voxels[0], None
+
+    from scipy import ndimage
+
+    source = volume.voxels[0].astype(np.float32)
+    # Far finer voxels are averaged, as sampling them would keep all their noise.
+    steps = np.linalg.norm(to_volume[:3, :3], axis=1)
+    source = ndimage.uniform_filter(source, (2 * np.floor(np.maximum(steps - 0.5, 0) / 2) + 1).astype(int).tolist())
+    voxels, covered = np.empty(grid.shape, np.float32, order="F"), np.empty(grid.shape, bool, order="F")
+    j, i = np.indices(grid.shape[1::-1], sparse=True)
+    in_plane = np.array([row[0] * i + row[1] * j + row[3] for row in to_volume[:3]])
+    middle = (np.array(volume.shape)[:, None, None] - 1) / 2
+    for k in range(grid.shape[2]):
+        at = in_plane + k * to_volume[:3, 2, None, None]
+        inside = (np.abs(at - middle) <= middle + 0.501).all(axis=0)
+        covered.T[k] = inside
+        voxels.T[k] = np.where(inside, ndimage.map_coordinates(source, at, order=1, mode="nearest"), outside)
+    return voxels, covered
 
 
 def _with_note(labels: Structures, note: str) -> Structures:

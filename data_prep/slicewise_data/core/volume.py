@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from slicewise_data.core.errors import InputError
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 AIR_HU = -1000
 BODY_THRESHOLD_HU = -500
+HU = "HU"
+# The standardised uptake value by body weight, in g/mL.
+SUV = "SUVbw"
 
 # "patient": the affine is anatomical. "array": a volume stored without orientation. "picture": a 2D image.
 Space = Literal["patient", "array", "picture"]
@@ -26,6 +29,16 @@ def largest_shift(shape: tuple[int, ...], affine: np.ndarray, other: np.ndarray)
     return float(np.abs(np.linalg.solve(affine, other @ corners) - corners).max())
 
 
+class Quantity(NamedTuple):
+    """What the values of one channel are, as its DICOM series says."""
+
+    units: str | None
+    # The user's name for the channel, where the scan is made of chosen series.
+    name: str = ""
+    # Why a PET is not in SUV.
+    obstacle: str = ""
+
+
 @dataclass(eq=False)
 class Volume:
     """An image. `voxels` is (channels, i, j, k); a 3D array is taken as one channel."""
@@ -38,8 +51,12 @@ class Volume:
     notes: list[str] = field(default_factory=list)
     # The source's NIfTI header, from which a mask copies its geometry bit for bit.
     header: Any = None
-    # For a CT series, "HU" or the other unit that its files state, as in a material map. None where none is stated.
+    # Of the first channel: `HU`, `SUV`, or another unit that a CT or PET series states. None where none is stated.
     units: str | None = None
+    # One for each channel of a scan that was read from DICOM.
+    quantities: tuple[Quantity, ...] = ()
+    # The least share of the body in which a channel has pixels of its own.
+    shared_body: float = 1.0
 
     def __post_init__(self) -> None:
         if self.voxels.ndim == 3:

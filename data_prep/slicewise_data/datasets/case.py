@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slicewise_data import formats
+from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.regridding import on_grid_of
 from slicewise_data.core.structures import Structures, Traits
@@ -75,6 +76,8 @@ class Dataset:
     validation_names: list[str] = field(default_factory=list)
     # For nnU-Net's regions: the values of a label file that make up each structure, by its name.
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # The series of a DICOM study that its images' channels stand for, if the user named them.
+    series: ChannelChoice | None = None
     # Training learns from these too, by its own masks for them.
     unlabelled: list[Unlabelled] = field(default_factory=list)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from slicewise_data import formats
+from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.errors import InputError
 from slicewise_data.core.regridding import on_grid_of
 from slicewise_data.core.structures import Structures
@@ -24,16 +25,17 @@ from slicewise_data.datasets.pairing import visible
 _ON = {255: 1}
 
 
-def folder_per_case(root: Path, legend: Legend) -> Dataset | None:
+def folder_per_case(root: Path, legend: Legend, series: ChannelChoice | None = None) -> Dataset | None:
     """The cases in the folders of `root`, or else `root` as the folder of one case."""
     folders = [path for path in visible(root) if path.is_dir() and not is_label_name(path.name)]
-    return _cases_in(folders, legend, converted_patients(root)) or _cases_in([root.resolve()], legend, {}, is_root=True)
+    dataset = _cases_in(folders, Sorter(series), legend, converted_patients(root))
+    return dataset or _cases_in([root.resolve()], Sorter(series), legend, {}, is_root=True)
 
 
 def _cases_in(
-    folders: Sequence[Path], legend: Legend, patients: Mapping[str, str], is_root: bool = False
+    folders: Sequence[Path], sorter: Sorter, legend: Legend, patients: Mapping[str, str], is_root: bool = False
 ) -> Dataset | None:
-    dataset, sorter, is_this_layout = Dataset("one folder per case", []), Sorter(), False
+    dataset, is_this_layout = Dataset("one folder per case", []), False
     found: list[Contents] = []
     unlabelled = []
     for folder in folders:

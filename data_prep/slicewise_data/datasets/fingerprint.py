@@ -63,6 +63,9 @@ class Fingerprint:
     overlaps: dict[tuple[int, int], float]
     # See `scan_digest`.
     digest: str | None = None
+    # Of each channel, where the scan was read from DICOM.
+    units: tuple[str | None, ...] = ()
+    shared_body: float = 1.0
     coverage: Coverage = "whole"
 
     def share_of_body(self, value: int) -> float:
@@ -138,6 +141,8 @@ def fingerprint(image: Volume, labels: Structures) -> Fingerprint:
         structures=structures,
         overlaps=labels.overlaps(),
         digest=scan_digest(image),
+        units=tuple(quantity.units for quantity in image.quantities),
+        shared_body=image.shared_body,
         coverage=drawing.coverage,
     )
 

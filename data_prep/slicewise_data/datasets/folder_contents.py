@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from slicewise_data import formats
-from slicewise_data.core.errors import InputError
+from slicewise_data.core.channels import ChannelChoice
+from slicewise_data.core.errors import InputError, NotApplicableError
 from slicewise_data.core.text import name_key
 from slicewise_data.core.volume import Volume
 from slicewise_data.datasets.case import listed, patient_in
@@ -38,7 +39,8 @@ class Contents:
 class Sorter:
     """Sorts folder after folder. A name such as `t2` means the same in each, so only its first file is decoded."""
 
-    def __init__(self) -> None:
+    def __init__(self, series: ChannelChoice | None = None) -> None:
+        self._series = series
         self._is_scan_by_name: dict[str, bool] = {}
 
     def contents_of(self, folder: Path, is_root: bool) -> list[Contents]:
@@ -73,7 +75,7 @@ class Sorter:
             _named_masks(masks, folder),
             [path for path in others if path not in masks],
         )
-        if image is None and not (masks and _find_dicom(contents, folder, subfolder)):
+        if image is None and not (masks and _find_dicom(contents, folder, subfolder, self._series)):
             if masks:
                 raise InputError(f"there is no scan beside {masks[0].name}")
             return []
@@ -156,13 +158,14 @@ def _pairs(folder: Path, files: Sequence[Path], is_root: bool) -> list[Contents]
     return pairs
 
 
-def _find_dicom(contents: Contents, folder: Path, masks: Path | None) -> bool:
-    """Make the one DICOM series under `folder` the case's scan, if there is any."""
-    from slicewise_data.datasets.inputs import find_inputs
+def _find_dicom(contents: Contents, folder: Path, masks: Path | None, series: ChannelChoice | None) -> bool:
+    """Make the one DICOM series under `folder`, or the one study of these `series`, the case's scan."""
+    from slicewise_data.datasets.inputs import Selection, find_inputs
 
-    found = [item for item in find_inputs(folder, prune=lambda path: path == masks) if item.series]
+    inputs = find_inputs(folder, Selection(series=series), lambda path: path == masks)
+    found = [item for item in inputs if item.series and not isinstance(item.error, NotApplicableError)]
     if len(found) > 1:
-        raise InputError(f"it holds {len(found)} DICOM series; keep only the one that its masks were drawn on")
+        raise InputError(f"it holds {len(found)} DICOM series; keep only its masks' own, or use --channels")
     for item in found:
         contents.images, contents.read_dicom = item.files, item.read
         contents.patient = item.info.patient_id if item.info else ""

@@ -10,12 +10,15 @@ from pathlib import Path, PurePosixPath
 from tqdm import tqdm
 
 from slicewise_data import formats
+from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.errors import InputError, NotApplicableError, SlicewiseError, UsageError
 from slicewise_data.core.files import content_digest, digest, safe_name, stamp, walk
 from slicewise_data.core.privacy import with_real_names, without_paths
 from slicewise_data.core.volume import Volume
+from slicewise_data.datasets.studies import study_inputs
 from slicewise_data.dicom.archive import Archive, Rejected
-from slicewise_data.dicom.headers import SeriesInfo
+from slicewise_data.dicom.channels import Candidate, Channels, by_study
+from slicewise_data.dicom.headers import Frame, SeriesInfo
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.sources import Source, zip_members
 
@@ -53,6 +56,8 @@ class Input:
     source: Source | None = None
     # The name of an unreadable file in its folder, which may be one of its slices.
     unreadable_neighbour: str = ""
+    # Where the scan is made of several series: all of them. `series` is then the one that its masks lie on.
+    channels: Channels | None = None
 
     @property
     def is_image_file(self) -> bool:
@@ -63,8 +68,8 @@ class Input:
         """The scan, or the error that was found in its place."""
         if self.error:
             raise self.error
-        if self.series:
-            return self.series.read()
+        if scan := self.channels or self.series:
+            return scan.read()
 
         from slicewise_data.datasets.case import read_channels
 
@@ -75,7 +80,7 @@ class Input:
         if self.version:
             return self.version
         if self.series:
-            return digest(stamp(self.files), [(frame.sop_uid, frame.index) for frame in self.series.frames])
+            return digest(stamp(self.files), [(frame.sop_uid, frame.index) for frame in self._frames()])
         return stamp(_with_data_files(self.files))
 
     def content(self) -> str:
@@ -98,10 +103,14 @@ class Input:
         """For the console: `text` with the real names of the files that it mentions."""
         return with_real_names(text, self._names_nearby())
 
+    def _frames(self) -> list[Frame]:
+        series = self.channels.series if self.channels else filter(None, [self.series])
+        return [frame for one in series for frame in one.frames]
+
     def _sources(self) -> list[Source]:
         if self.series:
             annotations = [annotation.source for annotation in self.series.annotations]
-            return [*dict.fromkeys(frame.source for frame in self.series.frames), *annotations]
+            return [*dict.fromkeys(frame.source for frame in self._frames()), *annotations]
         return [self.source] if self.source else []
 
     def _names_nearby(self) -> Iterator[str]:
@@ -125,6 +134,8 @@ class Selection:
     # Pictures lie in many exports as previews and viewer icons, so only a model for pictures is given them.
     pictures: bool = False
     channels: int = 1
+    # Makes one input of the series of each study.
+    series: ChannelChoice | None = None
 
     def admits(self, info: SeriesInfo | None) -> bool:
         """Whether a series is wanted. A file with no readable header may be, so it always is."""
@@ -161,7 +172,7 @@ def find_inputs(
         if (kind in (None, "pictures") and archive.add(path)) or kind is None:
             continue
         (pictures if kind == "pictures" else images).append(path)
-    inputs += [item for item in _dicom_inputs(archive) if selection.admits(item.info)]
+    inputs += _dicom_inputs(archive, selection)
     search = Search(root, bool(selection.descriptions or selection.uids))
     if not search.is_filtered:
         shown = pictures if selection.pictures or not (images or inputs) else []
@@ -169,9 +180,9 @@ def find_inputs(
     return with_unique_keys([replace(item, search=search) for item in inputs])
 
 
-def read_one(path: Path) -> Volume:
-    """The only scan in a file, folder or zip."""
-    inputs = find_inputs(path)
+def read_one(path: Path, series: ChannelChoice | None = None) -> Volume:
+    """The only scan in a file, folder or zip. With `series`, that is a study."""
+    inputs = find_inputs(path, Selection(series=series))
     # A damaged series counts too: it may be the very one that was meant.
     meant = [item for item in inputs if not isinstance(item.error, NotApplicableError)]
     if len(meant) > 1 or not inputs:
@@ -206,16 +217,19 @@ def with_unique_keys(inputs: list[Input]) -> list[Input]:
     return sorted(unique, key=lambda item: item.key)
 
 
-def _dicom_inputs(archive: Archive) -> Iterator[Input]:
+def _dicom_inputs(archive: Archive, selection: Selection) -> Iterator[Input]:
     found, rejected = archive.contents()
     unreadable = {
         _folder_of(item.source): item.source.name
         for item in rejected
         if item.info is None and isinstance(item.error, InputError) and not item.source.name.lower().endswith(".zip")
     }
-    for series in found:
+
+    def input_of(series: Candidate) -> Input:
+        if isinstance(series, Rejected):
+            return _rejected_input(series)
         folders = dict.fromkeys(_folder_of(frame.source) for frame in series.frames) if unreadable else {}
-        yield Input(
+        return Input(
             series.name,
             safe_name(series.name),
             str(series.frames[0].source.path.parent),
@@ -226,7 +240,18 @@ def _dicom_inputs(archive: Archive) -> Iterator[Input]:
             part=series.info.scrub(series.part),
             unreadable_neighbour=next((unreadable[folder] for folder in folders if folder in unreadable), ""),
         )
-    yield from map(_rejected_input, rejected)
+
+    def is_selected(series: Candidate) -> bool:
+        return selection.admits(series.info)
+
+    alone: list[Candidate] = [*found, *rejected]
+    if selection.series:
+        studies = by_study(found, rejected)
+        for study in studies:
+            yield from study_inputs(study, selection.series, input_of, is_selected)
+        grouped = {id(series) for study in studies for series in study}
+        alone = [series for series in alone if id(series) not in grouped]
+    yield from map(input_of, filter(is_selected, alone))
 
 
 def _folder_of(source: Source) -> Path:

@@ -8,6 +8,7 @@ import numpy as np
 
 from slicewise_data.core.errors import SlicewiseError, describe
 from slicewise_data.core.threads import map_with_progress
+from slicewise_data.core.volume import SUV
 from slicewise_data.datasets.case import Case, Problem
 from slicewise_data.datasets.fingerprint import Fingerprint, scan_digest
 
@@ -38,6 +39,10 @@ def odd_cases(prints: Mapping[str, Fingerprint], modalities: Sequence[str] | Non
                 Problem(case, f"it is {value}, but most are {usual}") for case, value in found.items() if value != usual
             ]
     problems += _other_spacings({case: print_ for case, print_ in prints.items() if print_.space == "patient"})
+    in_suv = {case: SUV in print_.units for case, print_ in prints.items()}
+    if _most(list(in_suv.values())):
+        cause = "it is not in SUV, as most PET scans are; restore its weight, dose and times, or leave it out"
+        problems += [Problem(case, cause) for case, is_in_suv in in_suv.items() if not is_in_suv]
     is_declared = modalities and modalities[0].upper() == "CT"
     if is_declared or _most([print_.looks_like_ct or print_.modality == "CT" for print_ in prints.values()]):
         problems += _other_intensities({case: print_ for case, print_ in prints.items() if print_.space != "picture"})

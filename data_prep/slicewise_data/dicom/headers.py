@@ -30,6 +30,13 @@ class SeriesInfo:
     description: str = field(compare=False)
     study_date: str = field(compare=False)
     patient: Patient = field(compare=False, repr=False)
+    # A PET without attenuation correction.
+    is_uncorrected: bool = field(default=False, compare=False)
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it is CT, MR or PET."""
+        return self.modality in IMAGE_MODALITIES
 
     def scrub(self, text: str) -> str:
         """`text` with the patient's name and birth date struck out. A patient ID that the name holds stays."""
@@ -64,7 +71,16 @@ def series_info(header: Dataset) -> SeriesInfo:
         text_of(header, "SeriesDescription"),
         text_of(header, "StudyDate"),
         patient,
+        lacks_attenuation_correction(header),
     )
+
+
+def lacks_attenuation_correction(header: Dataset) -> bool:
+    """Whether this is a PET that says which corrections it has had, and that one is not among them."""
+    if _modality(header) != "PT":
+        return False
+    corrections = text_of(header, "CorrectedImage")
+    return "ATTN" not in corrections if corrections else text_of(header, "AttenuationCorrected") == "NO"
 
 
 def why_not_a_slice(header: Dataset) -> str | None:

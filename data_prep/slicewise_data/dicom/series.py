@@ -11,14 +11,15 @@ from pydicom import Dataset, uid
 from pydicom.pixels import apply_modality_lut, get_decoder
 
 from slicewise_data.core.errors import InputError, describe
-from slicewise_data.core.volume import AIR_HU, Volume
+from slicewise_data.core.volume import AIR_HU, HU, Quantity, Volume
 from slicewise_data.dicom.attributes import frame_value, value_of
 from slicewise_data.dicom.headers import Frame, SeriesInfo
 from slicewise_data.dicom.isolated import IsolatedDecoder
 from slicewise_data.dicom.placement import Placement
 from slicewise_data.dicom.references import Annotation
 from slicewise_data.dicom.sources import Source
-from slicewise_data.dicom.units import HU, ct_units
+from slicewise_data.dicom.suv import Slice, uptake_of
+from slicewise_data.dicom.units import ct_units
 
 _INT16 = np.iinfo(np.int16)
 _LOWEST_HU = -1024
@@ -47,13 +48,14 @@ class Series:
         return Placement.of(self.frames)
 
     def read(self) -> Volume:
-        """The rescaled pixels on an orthogonal grid, with notes on how they got there."""
+        """The rescaled pixels on an orthogonal grid, with notes on how they got there. PET becomes SUV."""
         placement, is_ct = self.placement, self.info.modality == "CT"
-        slices = np.empty((len(self.frames), *placement.matrix), np.int16)
+        slices: np.ndarray = np.empty((len(self.frames), *placement.matrix), np.int16)
         numbers: dict[Source, list[int]] = defaultdict(list)
         for number, frame in enumerate(self.frames):
             numbers[frame.source].append(number)
         stated_units = set()
+        pet_slices: dict[int, Slice] = {}
         with IsolatedDecoder() as isolated:
             for source, own in numbers.items():
                 try:
@@ -65,15 +67,31 @@ class Series:
                         slices[number] = values
                         if is_ct:
                             stated_units.add(ct_units(dataset, index))
+                        elif self.info.modality == "PT":
+                            pet_slices[number] = dataset, index
+                    dataset.pop("PixelData", None)
                 except Exception as error:  # Decoders raise many kinds.
                     raise InputError(f"{source.name} is cut short or damaged: {_cause(error)}") from error
-        voxels = placement.to_grid(slices, AIR_HU if is_ct else 0, interpolate=True)
         notes = [*filter(None, [placement.note]), *self.notes]
         units = min(stated_units - {HU}, default=HU) if is_ct else None
         if units not in (HU, None):
             notes.append(f"its values are {units}, not Hounsfield units")
-        modality = self.info.modality or None
-        return Volume(voxels, placement.affine, modality, source="the series", notes=notes, units=units)
+        obstacle = ""
+        if pet_slices:
+            factors, units, obstacle = uptake_of([pet_slices[number] for number in range(len(slices))])
+            if set(factors) != {1}:
+                slices = slices * np.array(factors, np.float32)[:, None, None]
+            if obstacle:
+                notes.append(f"its values are {units or 'as stored'}, not SUV, as {obstacle}")
+        return Volume(
+            placement.to_grid(slices, AIR_HU if is_ct else 0, interpolate=True),
+            placement.affine,
+            self.info.modality or None,
+            source="the series",
+            notes=notes,
+            units=units,
+            quantities=(Quantity(units, obstacle=obstacle),),
+        )
 
 
 def _decoded(dataset: Dataset, indices: list[int | None], isolated: IsolatedDecoder) -> Iterator[np.ndarray]:
