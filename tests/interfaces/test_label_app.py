@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pydicom
 import pytest
+import requests
 import SimpleITK as sitk
 from scipy import ndimage
 from support import dice, save_nifti, slicewise, small_case, unavailable, write_annotated, write_study
@@ -382,3 +383,33 @@ def test_submit_leaves_a_linked_data_set_alone(start, tmp_path):
     app = start("s_mlp", tmp_path / "scans", NAMES)
     submit(app, "a", {"spleen": truth["spleen"]}, truth.affine)
     assert saved(app, "a").names == {1: "spleen"} and np.array_equal(formats.read_labels(original).voxels, truth.voxels)
+
+
+def test_peoples_labels_on_a_pacs_are_saved_labels(start, own, orthanc, tmp_path, monkeypatch):
+    from slicewise_data.dicom.pacs import Pacs
+
+    drawn = {}
+    for seed, kind, maker in ((1, "rtstruct", "a planning system"), (2, "seg", "a viewer"), (3, "seg", "slicewise")):
+        image, drawn[seed] = small_case(seed)
+        write_annotated(tmp_path / f"more/{seed}", image, drawn[seed], seed, kind)
+        annotation = pydicom.dcmread(tmp_path / f"more/{seed}/{kind}")
+        annotation.Manufacturer = maker
+        annotation.save_as(tmp_path / f"more/{seed}/labels.dcm")
+    orthanc.upload(tmp_path / "more")
+    fetched, fetch = [], Pacs.fetch
+    monkeypatch.setattr(Pacs, "fetch", lambda *given: fetched.append(given[1]) or fetch(*given))
+
+    store = start(own, orthanc.url).datastore()
+    labelled = {store.patient_of(image): image for image in store.get_labeled_images()}
+    assert sorted(labelled) == ["P0001", "P0002"] and len(store.get_unlabeled_images()) == 4
+    assert [info.patient_id for info in fetched if info.modality == "CT"] in (["P0001", "P0002"], ["P0002", "P0001"])
+    for seed in (1, 2):
+        labels = store.read(labelled[f"P000{seed}"])[1]
+        assert all(np.array_equal(labels[name], drawn[seed][name]) for name in NAMES)
+
+    fetched.clear()
+    assert len(start(own, orthanc.url).datastore().get_labeled_images()) == 2 and not fetched
+    for series in orthanc.get("series?expand"):
+        if series["MainDicomTags"]["Modality"] == "RTSTRUCT":
+            requests.delete(f"{orthanc.root}/series/{series['ID']}", auth=orthanc.credentials).raise_for_status()
+    assert start(own, orthanc.url).datastore().get_labeled_images() == [labelled["P0002"]]

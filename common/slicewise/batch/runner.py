@@ -14,6 +14,7 @@ from slicewise.batch import folder, placing
 from slicewise.batch.ledger import EARLIER, Entry, in_the_way_message
 from slicewise.batch.rows import joined, write_table
 from slicewise.batch.task import Task, Work
+from slicewise.system.console import printable
 from slicewise.system.process import quick_thread_switches
 from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.datasets.inputs import Input, Selection, find_inputs
@@ -87,6 +88,7 @@ class Batch:
 
     def record(self, work: Work) -> None:
         """Count an input's outcome and show it. Only the console says where an input lies."""
+        self.task.hand_over(work)
         item, row, record = work.input, work.row or {}, work.entry.record
         self._done[item.key] = work
         is_renamed = item.key in self._renamed and bool(row.get("output"))
@@ -100,8 +102,7 @@ class Batch:
         if any(remarks):
             line += f": {joined(*remarks)}"
         with tqdm.external_write_mode():
-            # Text from tags must not steer the terminal.
-            _log.info("%s", "".join(letter if letter.isprintable() else "?" for letter in line))
+            _log.info("%s", printable(line))
         self._bar.update()
 
     def finish(self) -> None:

@@ -84,6 +84,9 @@ class Task(ABC):
         """Columns that results.csv has even if no row fills them."""
         return []
 
+    def hand_over(self, work: Work) -> None:  # noqa: B027
+        """Pass a finished input's result on. This runs in the batch's own process, and may change the row."""
+
     def conclude(self, results: Sequence[tuple[Row, Entry]]) -> None:  # noqa: B027
         """Write whatever covers the whole output folder, besides results.csv."""
 

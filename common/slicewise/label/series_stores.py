@@ -1,12 +1,12 @@
 """DICOM series as MONAI Label's scans: an export on disk, or a DICOMweb server."""
 
-import functools
 import logging
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,14 +17,16 @@ from slicewise.label.datastores import FINAL, FolderStore
 from slicewise.label.flattening import nestings
 from slicewise.label.likeness import is_same_scan
 from slicewise.label.models import ServedModel
+from slicewise.label.pacs_labels import PatientOnServer, by_patient
 from slicewise_data import formats
 from slicewise_data.core.errors import InputError, SlicewiseError
-from slicewise_data.core.files import content_digest, digest, safe_name, stamp
+from slicewise_data.core.files import content_digest, digest, read_json, safe_name, stamp, write_json
 from slicewise_data.core.names import structure_key
 from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.datasets.inputs import Input, find_inputs
 from slicewise_data.dicom.annotations import read_labels
 from slicewise_data.dicom.derived import DerivedMask, Producer
+from slicewise_data.dicom.headers import SeriesInfo
 from slicewise_data.dicom.pacs import Pacs
 from slicewise_data.dicom.seg_writer import write_seg
 from slicewise_data.dicom.series import Series
@@ -97,11 +99,35 @@ class SeriesStore(FolderStore, ABC):
                 return ""
             if not super().get_image_uri(image_id):
                 item = self._offered()[image_id]
-                with self._opened(item) as series, TemporaryDirectory() as folder:
-                    volume, path = series.read(), Path(folder) / "image.nii.gz"
-                    write_array(volume.voxels[0], volume.affine, path)
-                    super().add_image(image_id, str(path), {"is_copy_of": {item.stamp(): True}})
+                with self._opened(item) as series:
+                    self._copy(image_id, series)
             return super().get_image_uri(image_id)
+
+    def _copy(self, image_id: str, series: Series) -> None:
+        with TemporaryDirectory() as folder:
+            volume, path = series.read(), Path(folder) / "image.nii.gz"
+            write_array(volume.voxels[0], volume.affine, path)
+            super().add_image(image_id, str(path), {"is_copy_of": {self._offered()[image_id].stamp(): True}})
+
+    def _wanted_structures(self) -> list[str]:
+        names = [name for served in self.models for name in served.labels.values()]
+        aliases = [alias for served in self.models for traits in served.traits.values() for alias in traits.aliases]
+        return sorted({structure_key(name) for name in (*names, *aliases)})
+
+    def _take_over(self, image_id: str, series: Series | None, version: str) -> None:
+        """Make the series' RTSTRUCTs and SEGs its saved label, unless the user has submitted one. None has none."""
+        saved = self.get_label_info(image_id, FINAL)
+        if saved and saved.get("taken_over", version) == version:
+            return
+        if saved:
+            self.remove_label(image_id, FINAL)
+        if series is None:
+            return
+        labels = read_labels(series, self._wanted_structures())
+        if labels.names:
+            if not super().get_image_uri(image_id):
+                self._copy(image_id, series)
+            self._save_whole(image_id, labels, {"taken_over": version, "nested": nestings(labels)})
 
     def _was_uploaded(self, image_id: str) -> bool:
         return self.get_image_info(image_id).get("uploaded_to") == self._source
@@ -141,9 +167,7 @@ class DicomFolderStore(SeriesStore):
         super().__init__(str(export), folder, models)
         self._items = self._by_image_id(items)
         self._came_labelled = _labelled(self._items)
-        names = [name for served in models for name in served.labels.values()]
-        aliases = [alias for served in models for traits in served.traits.values() for alias in traits.aliases]
-        wanted = sorted({structure_key(name) for name in (*names, *aliases)})
+        wanted = self._wanted_structures()
         for image_id, item in self._items.items():
             try:
                 with self._opened(item) as series:
@@ -156,18 +180,9 @@ class DicomFolderStore(SeriesStore):
         return 0.0 if image_id in self._came_labelled else super().labelled_since(image_id)
 
     def _take_over_label(self, image_id: str, series: Series, wanted: list[str]) -> None:
-        saved = self.get_label_info(image_id, FINAL)
         files = stamp(annotation.source.path for annotation in series.annotations)
         version = digest(__version__, "in layers", wanted, files, image_id in self._came_labelled)
-        if saved and saved.get("taken_over", version) == version:
-            return
-        if saved:
-            self.remove_label(image_id, FINAL)
-        if image_id not in self._came_labelled:
-            return
-        labels = read_labels(series, wanted)
-        if labels.names and self.get_image_uri(image_id):
-            self._save_whole(image_id, labels, {"taken_over": version, "nested": nestings(labels)})
+        self._take_over(image_id, series if image_id in self._came_labelled else None, version)
 
     def _offered(self) -> dict[str, Input]:
         return self._items
@@ -178,13 +193,16 @@ class DicomFolderStore(SeriesStore):
 
 
 class PacsStore(SeriesStore):
-    """A DICOMweb server. With `store`, each submitted label is sent to it as a SEG."""
+    """A DICOMweb server, whose RTSTRUCTs and SEGs count as saved labels. With `store`, new ones go to it as SEG."""
 
     def __init__(
         self, url: str, modalities: set[str], store: bool, folder: Path, models: Sequence[ServedModel]
     ) -> None:
         self.pacs, self.modalities, self.store = Pacs(url), modalities, store
-        self._listing = functools.lru_cache(maxsize=1)(self._query)
+        self._items: dict[str, Input] = {}
+        self._next_query = 0.0
+        # By patient: the series that they had when this process last read their labels.
+        self._seen: dict[str, set[SeriesInfo]] = {}
         super().__init__(url.rstrip("/"), folder, models)
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
@@ -215,11 +233,48 @@ class PacsStore(SeriesStore):
 
     def _offered(self) -> dict[str, Input]:
         with self._fetching:
-            return self._listing(time.monotonic() // _SECONDS_BETWEEN_QUERIES)
+            if time.monotonic() >= self._next_query:
+                listed = self.pacs.series()
+                # Reading labels asks what is offered, however long it takes.
+                self._items, self._next_query = self._query(listed), math.inf
+                try:
+                    self._read_new_labels(listed)
+                finally:
+                    self._next_query = time.monotonic() + _SECONDS_BETWEEN_QUERIES
+            return self._items
 
-    def _query(self, period: float) -> dict[str, Input]:
+    def _read_new_labels(self, listed: list[SeriesInfo]) -> None:
+        image_ids = {item.info: image_id for image_id, item in self._items.items() if item.info}
+        for name, patient in by_patient(self.pacs, listed).items():
+            own = {info: image_ids[info] for info in patient.series if info in image_ids}
+            if own and self._seen.get(name) != set(patient.series):
+                try:
+                    self._read_labels_of(patient, own, self.folder / ".labels-read" / digest(self._source, name))
+                    self._seen[name] = set(patient.series)
+                except InputError as error:
+                    _log.warning("The labels of %s could not be fetched: %s", ", ".join(own.values()), error)
+
+    def _read_labels_of(self, patient: PatientOnServer, image_ids: dict[SeriesInfo, str], note: Path) -> None:
+        """`note` spares the next start, and each training process, from fetching the same labels again."""
+        uids = sorted(uid for instances in patient.annotation_uids.values() for uid in instances)
+        version = digest(__version__, self._wanted_structures(), uids, sorted(image_ids.values()))
+        with suppress(FileNotFoundError, InputError):
+            if read_json(note) == version:
+                return
+        saved = {info: self.get_label_info(image_id, FINAL) for info, image_id in image_ids.items()}
+        wanted = [info for info, label in saved.items() if not label or "taken_over" in label]
+        with patient.labelled(wanted, self.folder) as labelled:
+            for info in wanted:
+                try:
+                    self._take_over(image_ids[info], labelled[info].series if info in labelled else None, version)
+                except InputError as error:
+                    _log.warning("The labels of %s are left out: %s", image_ids[info], info.scrub(str(error)))
+        if uids or note.exists():
+            write_json(note, version)
+
+    def _query(self, listed: list[SeriesInfo]) -> dict[str, Input]:
         items = []
-        for info in self.pacs.series():
+        for info in listed:
             if info.modality in self.modalities:
                 version = digest(self._source, info.study_uid, info.patient_id)
                 items.append(Input(info.uid, safe_name(info.uid), "the server", info=info, version=version))

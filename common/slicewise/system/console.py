@@ -25,6 +25,11 @@ def show_messages() -> None:
         logger.propagate = False
 
 
+def printable(text: str) -> str:
+    """Text from tags or from the network, made unable to steer the terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """SystemExit also passes through MONAI's config parser, which would wrap any other exception in a traceback."""

@@ -4,12 +4,16 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from slicewise_data.dicom.smoothing import smoothed
+
 # In pixels. Contours are often stored to 0.01 mm, which moves them off a pixel's centre by less than this.
 _ON_PATH = 0.02
+# A cut that ran through pixel centres would lose them in some readers.
+_BESIDE_CENTRES = 0.01
 
 
 def outlines(mask: np.ndarray, most_points: int) -> Iterator[np.ndarray]:
-    """One polygon per island, along the pixels' edges, so that even one pixel has its true area.
+    """One smooth polygon per island, which holds the centres of just its pixels and has their area.
 
     Holes are joined to the outline by a cut of no width. Unlike nested contours, which some readers fill,
     this keyhole form means the same to all. A mask that needs a polygon of over `most_points` is cut in two.
@@ -24,8 +28,9 @@ def outlines(mask: np.ndarray, most_points: int) -> Iterator[np.ndarray]:
     doubled = cv2.resize(
         pixels[top : top + height, left : left + width], None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST
     )
-    traced, hierarchy = cv2.findContours(doubled, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
-    rings = [_without_repeats((ring[:, 0] + 1) // 2) for ring in traced]
+    traced, hierarchy = cv2.findContours(doubled, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
+    first_corner = np.array([left - 0.5, top - 0.5])
+    rings = smoothed([_without_repeats((ring[:, 0] + 1) // 2) + first_corner for ring in traced], mask.shape)
     islands: dict[int, list[np.ndarray]] = {number: [] for number, links in enumerate(hierarchy[0]) if links[3] < 0}
     for ring, links in zip(rings, hierarchy[0], strict=True):
         if links[3] >= 0:
@@ -43,7 +48,7 @@ def outlines(mask: np.ndarray, most_points: int) -> Iterator[np.ndarray]:
         polygon = rings[number]
         for hole in sorted(holes, key=lambda hole: hole[:, 1].min()):
             polygon = _with_hole(polygon, hole)
-        yield _without_repeats(polygon) + np.array([left - 0.5, top - 0.5])
+        yield _without_repeats(polygon)
 
 
 def filled(polygons: Iterable[np.ndarray], shape: tuple[int, int], is_xor: bool = False) -> np.ndarray:
@@ -100,15 +105,15 @@ def _inside(polygon: np.ndarray, shape: tuple[int, int]) -> tuple[tuple[slice, s
 
 
 def _with_hole(polygon: np.ndarray, hole: np.ndarray) -> np.ndarray:
-    """Cut straight up from the hole's top corner to the nearest edge."""
+    """Cut straight up from the hole's top point to the nearest edge."""
     hole = np.roll(hole, -hole[:, 1].argmin(), axis=0)
-    (column, row), following = hole[0], np.roll(polygon, -1, axis=0)
-    spans = (np.minimum(polygon[:, 0], following[:, 0]) <= column) & (
-        column <= np.maximum(polygon[:, 0], following[:, 0])
-    )
-    above = np.flatnonzero(spans & (polygon[:, 1] == following[:, 1]) & (polygon[:, 1] <= row))
-    edge = above[polygon[above, 1].argmax()]
-    joint = [[column, polygon[edge, 1]]]
+    hole[0, 0] += _BESIDE_CENTRES
+    (column, row), runs = hole[0], np.roll(polygon, -1, axis=0) - polygon
+    is_left = polygon[:, 0] <= column
+    edges = np.flatnonzero(is_left != np.roll(is_left, -1))
+    rows = polygon[edges, 1] + (column - polygon[edges, 0]) * runs[edges, 1] / runs[edges, 0]
+    nearest = np.where(rows < row, rows, -np.inf).argmax()
+    edge, joint = edges[nearest], [[column, rows[nearest]]]
     return np.concatenate([polygon[: edge + 1], joint, hole, hole[:1], joint, polygon[edge + 1 :]])
 
 

@@ -14,6 +14,7 @@ from slicewise_data.dicom.attributes import as_length, text_of, value_of
 from slicewise_data.dicom.contour_stacks import ContourStack, stacks_of
 from slicewise_data.dicom.drawings import OUTSIDE, Drawing
 from slicewise_data.dicom.references import Annotation, frames_of_reference_by_series
+from slicewise_data.dicom.roi_names import full_name
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.slabs import Slabs
 from slicewise_data.dicom.stacks import heights
@@ -64,7 +65,7 @@ def read_rtstruct(dataset: Dataset, annotation: Annotation, series: Series) -> l
     for number in declared | stored:
         header, roi = declared.get(number, Dataset()), _Roi(stored.get(number, Dataset()), series)
         traits = Traits(colour=_colour(roi.stored), type=types.get(number) or None)
-        drawing = Drawing(text_of(header, "ROIName"), number, traits, None)
+        drawing = Drawing(full_name(header), number, traits, None)
         if _frame_of_reference(header) in foreign and not is_stale:
             drawing.remarks.append("left out, for lying in another frame of reference")
         elif not any(map(_encloses_an_area, roi.stored.get("ContourSequence") or [])):

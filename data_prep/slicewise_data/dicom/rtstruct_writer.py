@@ -14,17 +14,22 @@ from slicewise_data.dicom.copied import fitted
 from slicewise_data.dicom.derived import DerivedMask
 from slicewise_data.dicom.placement import pixel_to_patient
 from slicewise_data.dicom.polygons import outlines
+from slicewise_data.dicom.roi_names import naming, roi_names
 
 # Detached Study Management: retired, but what planning systems expect in a reference to a study.
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 _SERIES_NUMBER = 902
 # In Explicit VR, which DICOMweb requires, the length of a contour's text must fit in 16 bits.
 _LONGEST_CONTOUR_BYTES = 2**16 - 2
+_MOST_POINTS = 1000
+_LATIN_1 = "ISO_IR 100"
 
 
 def write_rtstruct(mask: DerivedMask, path: Path) -> None:
     """Write every named structure, whole. One without voxels is listed, with no contour."""
     context, names = mask.context, mask.names
+    # A name that has an ROI type came from a planning system, which must get it back as it was.
+    short_names = roi_names(names, of_any_length=[value for value in names if mask.roi_type(value)])
     references = [mask.reference(number) for number in range(len(mask.series.frames))]
     series = item(SeriesInstanceUID=mask.source_series_uid, ContourImageSequence=references)
     study = item(
@@ -47,6 +52,7 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
         SoftwareVersions=mask.producer.version,
         DeviceSerialNumber=fitted(mask.producer.model_id),
         StructureSetLabel="slicewise",
+        StructureSetDescription=f"Drawn on {len(references)} slices",
         StructureSetDate=time.strftime("%Y%m%d"),
         StructureSetTime=time.strftime("%H%M%S"),
         ApprovalStatus="UNAPPROVED",
@@ -57,7 +63,7 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
             item(
                 ROINumber=value,
                 ReferencedFrameOfReferenceUID=context.FrameOfReferenceUID,
-                ROIName=name,
+                **naming(short_names[value], name),
                 ROIGenerationAlgorithm="SEMIAUTOMATIC" if mask.producer.was_corrected else "AUTOMATIC",
             )
             for value, name in names.items()
@@ -65,6 +71,10 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
         ROIContourSequence=[_roi_contours(mask, value, references) for value in names],
         RTROIObservationsSequence=[_observation(mask, value) for value in names],
     )
+    # Older planning systems know no UTF-8.
+    texts = [*names.values(), *(str(element.value) for element in context.iterall())]
+    if all(ord(letter) < 256 for text in texts for letter in text):
+        dataset.SpecificCharacterSet = _LATIN_1
     # Every planning system reads Implicit VR.
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
@@ -82,7 +92,8 @@ def _roi_contours(mask: DerivedMask, value: int, references: list[Dataset]) -> D
         to_patient = pixel_to_patient(frame)
         farthest = np.abs(frame.position).max() + np.dot(frame.matrix, frame.pixel_spacing)
         point_bytes = 3 * len(f"-{farthest:.4f}\\")
-        for polygon in outlines(mask.layers[drawn.layer][number] == value, _LONGEST_CONTOUR_BYTES // point_bytes):
+        most_points = min(_MOST_POINTS, _LONGEST_CONTOUR_BYTES // point_bytes)
+        for polygon in outlines(mask.layers[drawn.layer][number] == value, most_points):
             contours.append(_contour(polygon @ to_patient[:3, :2].T + to_patient[:3, 3], references[number]))
     roi.ContourSequence = contours
     return roi

@@ -43,7 +43,7 @@ def write_seg(mask: DerivedMask, path: Path) -> None:
     dcmqi ignores a frame's sideways shift. So under gantry tilt, frames are padded until they have none.
     """
     layers = [mask.series.placement.stacked_straight(layer) for layer in mask.layers]
-    values = list(mask.drawn) or [min(mask.names)]
+    values = segment_values(mask)
     byte_count = (len(values) * layers[0].size + 7) // 8
     if byte_count > _LONGEST_VALUE:
         raise NotApplicableError(f"{len(values)} structures on this many slices exceed DICOM's 4 GiB of pixel data")
@@ -61,6 +61,21 @@ def write_seg(mask: DerivedMask, path: Path) -> None:
         file.write(_long_header("PixelData", b"OB", byte_count + byte_count % 2))
         _write_bits(file, layers, {value: mask.drawn.get(value, Drawn()) for value in values})
         file.truncate(file.tell() + byte_count % 2)
+
+
+def segment_values(mask: DerivedMask) -> list[int]:
+    """The structure that each segment is, from number 1 on. A SEG needs one even if nothing was found."""
+    return list(mask.drawn) or [min(mask.names)]
+
+
+def coded_as(mask: DerivedMask, value: int) -> tuple[Code, Code, Code | None]:
+    """A structure's category, its type, and its side if it has one."""
+    if anatomy := anatomy_of(mask.labels.names[value]):
+        side = Code(anatomy.side.code, "SCT", anatomy.side.meaning) if anatomy.side else None
+        return _ANATOMICAL_STRUCTURE, Code(anatomy.organ.code, "SCT", anatomy.organ.meaning), side
+    if mask.roi_type(value) in TARGET_CODES:
+        return RT_TARGET, TARGET_CODES[mask.roi_type(value)], None
+    return _TISSUE, _TISSUE, None
 
 
 def _one_frame(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.seg.Segmentation:
@@ -120,12 +135,7 @@ def _decimals(values: Iterable[float]) -> list[str]:
 
 
 def _description(number: int, value: int, mask: DerivedMask) -> hd.seg.SegmentDescription:
-    anatomy, roi_type = anatomy_of(mask.labels.names[value]), mask.roi_type(value)
-    category, kind = _TISSUE, _TISSUE
-    if anatomy:
-        category, kind = _ANATOMICAL_STRUCTURE, Code(anatomy.organ.code, "SCT", anatomy.organ.meaning)
-    elif roi_type in TARGET_CODES:
-        category, kind = RT_TARGET, TARGET_CODES[roi_type]
+    category, kind, side = coded_as(mask, value)
     description = hd.seg.SegmentDescription(
         segment_number=number,
         segment_label=mask.names[value],
@@ -137,11 +147,11 @@ def _description(number: int, value: int, mask: DerivedMask) -> hd.seg.SegmentDe
         ),
         display_color=hd.color.CIELabColor.from_rgb(*mask.labels.colour_of(value)),
     )
-    if roi_type:
+    if roi_type := mask.roi_type(value):
         description.SegmentDescription = TYPE_PREFIX + roi_type
-    if anatomy and anatomy.side:
-        side = hd.sr.CodedConcept(anatomy.side.code, "SCT", anatomy.side.meaning)
-        description.SegmentedPropertyTypeCodeSequence[0].SegmentedPropertyTypeModifierCodeSequence = [side]
+    if side is not None:
+        modifiers = [hd.sr.CodedConcept.from_code(side)]
+        description.SegmentedPropertyTypeCodeSequence[0].SegmentedPropertyTypeModifierCodeSequence = modifiers
     return description
 
 
