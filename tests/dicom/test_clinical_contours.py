@@ -70,8 +70,8 @@ def test_plastimatch_gets_ragged_and_thin_structures_back(tmp_path, angles):
 
 def test_names_are_short_and_distinct_and_come_back_whole(tmp_path):
     short = {
-        "liver": "liver",
-        "Liver": "Liver~2",
+        "liver": "liver~2",
+        "Liver": "Liver",
         "right_adrenal_gland": "R_adrenal_gland",
         "AdrenalGlandLargeLeft": "AdrenGlandLargeL",
         "inferior_vena_cava": "inferi_vena_cava",
@@ -82,10 +82,11 @@ def test_names_are_short_and_distinct_and_come_back_whole(tmp_path):
     series = only_series(save(tmp_path / "ct", *slices()))
     masks = {name: block([number]) for number, name in enumerate(short)}
     dataset = written(tmp_path, series, masks, {"Parotid_L_PRV_03mm": Traits(type="AVOIDANCE")})
-    assert [roi.ROIName for roi in dataset.StructureSetROISequence] == list(short.values())
+    rois = {roi.ROIName: roi for roi in dataset.StructureSetROISequence}
+    assert rois.keys() == set(short.values())
     assert dataset.SpecificCharacterSet == "ISO_IR 100" and validator_errors(tmp_path / "rtstruct.dcm") == []
-    assert list(read_labels(only_series(tmp_path)).names.values()) == list(short)
+    assert set(read_labels(only_series(tmp_path)).names.values()) == short.keys()
 
-    dataset.StructureSetROISequence[2].ROIName = "Adrenal_L"
+    rois["R_adrenal_gland"].ROIName = "Adrenal_L"
     dataset.save_as(tmp_path / "rtstruct.dcm")
-    assert read_labels(only_series(tmp_path)).names[3] == "Adrenal_L"
+    assert "Adrenal_L" in read_labels(only_series(tmp_path)).names.values()

@@ -13,7 +13,7 @@ from slicewise.batch.folder import DOWNLOAD_PREFIX
 from slicewise.batch.ledger import Entry, state_folder
 from slicewise.batch.rows import cause_of, with_reasons
 from slicewise.batch.runner import Batch
-from slicewise.batch.segmenting import FORMATS, Segmenting
+from slicewise.batch.segmenting import DICOM_FORMATS, FORMATS, Segmenting
 from slicewise.batch.task import Work
 from slicewise_data.core.errors import InputError, NotApplicableError, UsageError
 from slicewise_data.core.files import digest, read_json, safe_name, write_json
@@ -128,8 +128,8 @@ def find_remote_series(
     task: Segmenting, url: str, selection: Selection, study_uids: Sequence[str], dates: str | None, store: Sequence[str]
 ) -> list[RemoteSeries]:
     """The server's CT, MR and PET series that the filters select."""
-    if not set(store) <= {"seg", "rtstruct"} & set(task.formats):
-        raise UsageError("--store takes seg, rtstruct or both, and they must be among --formats")
+    if not set(store) <= set(DICOM_FORMATS) & set(task.formats):
+        raise UsageError("--store takes any of seg, rtstruct and sr, and they must be among --formats")
     _ = task.model.plan
     # Descriptions are matched here, as on disk: servers differ in their wildcards and letter case.
     stand_ins = [

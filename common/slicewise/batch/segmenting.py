@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from slicewise import __version__
+from slicewise.batch.dicom_results import write_dicom, write_measurements
 from slicewise.batch.ledger import Entry, Row
 from slicewise.batch.measurements import UNIT, by_channel, channel_names, measure, measurement_columns
 from slicewise.batch.report import write_report
@@ -26,18 +27,19 @@ from slicewise_data.datasets.inputs import Input, Selection
 from slicewise_data.dicom.derived import DerivedMask, Producer
 from slicewise_data.formats import format_of, structure_files, write_structures
 
-FORMATS = {"nifti": "mask.nii.gz", "seg": "seg.dcm", "rtstruct": "rtstruct.dcm"}
+FORMATS = {"nifti": "mask.nii.gz", "seg": "seg.dcm", "rtstruct": "rtstruct.dcm", "sr": "sr.dcm"}
+DICOM_FORMATS = ("seg", "rtstruct", "sr")
 PROBABILITIES = "probabilities"
 _CONFIDENCE_DIGITS = 3
 
 
 def parse_formats(value: str | Sequence[str]) -> list[str]:
-    """The formats that `--formats` names."""
+    """The formats that `--formats` names. A report refers to the SEG, so `sr` brings that with it."""
     formats = [name.lower() for name in as_list(value)]
     for name in formats or [""]:
         if name not in (*FORMATS, PROBABILITIES):
             raise unknown_name("format", name, (*FORMATS, PROBABILITIES))
-    return sorted(set(formats))
+    return sorted({*formats, "seg"} if "sr" in formats else set(formats))
 
 
 def scans_for(model: Model, source: Path, output: Path, selection: Selection | None = None) -> list[Input]:
@@ -52,7 +54,7 @@ class Segmenting(Task):
     """`formats` applies to DICOM. An image file always gets its mask as NIfTI, and a picture as PNG."""
 
     model: Model
-    formats: Sequence[str] = tuple(FORMATS)
+    formats: Sequence[str] = ("nifti", "seg", "rtstruct")
 
     name = "segment"
 
@@ -106,7 +108,8 @@ class Segmenting(Task):
         inferred, probabilities = work.result
         # Here, clean-up runs beside the next scan's network.
         mask = self.finish(inferred, volume)
-        writers = self._writers(work.input, volume, mask, probabilities)
+        figures = self._figures(volume, mask)
+        writers = self._writers(work.input, volume, mask, probabilities, figures)
         refusals, failures = [], []
         for what, write in writers.items():
             try:
@@ -123,7 +126,7 @@ class Segmenting(Task):
         except Exception as error:
             work.notes.append(f"the report has no picture of it: {cause_of(error, work.input)}")
         work.colours = {name: list(self.model.plan.colour_of(value)) for value, name in mask.names.items()}
-        return self._figures(volume, mask)
+        return figures
 
     def measurement_columns(self) -> list[str]:
         """The scan's confidence, then each structure's size, mean intensity and confidence."""
@@ -144,13 +147,18 @@ class Segmenting(Task):
         names = " + ".join(bundle.root.name for bundle in self.model.bundles)
         return row | {"model": f"{names} ({self.model.identity[:8]})"}
 
-    def _writers(self, item: Input, volume: Volume, mask: Mask, probabilities: Iterable) -> dict[str, Callable]:
+    def _writers(
+        self, item: Input, volume: Volume, mask: Mask, probabilities: Iterable, figures: Row
+    ) -> dict[str, Callable]:
         """What writes each output, by what a row calls it."""
         derived = DerivedMask(item.series, mask, self.producer) if item.series else None
         writers: dict[str, Callable] = {}
         for kind, name in self._mask_names(item).items():
-            if derived and kind != "nifti":
-                writers[kind.upper()] = partial(_write_dicom, kind, derived, self.output / name)
+            if derived and kind == "sr":
+                paths = self.output / item.key / FORMATS["seg"], self.output / name
+                writers["SR"] = partial(write_measurements, derived, volume, self.model.plan, figures, *paths)
+            elif derived and kind != "nifti":
+                writers[kind.upper()] = partial(write_dicom, kind, derived, self.output / name)
             else:
                 writers["NIfTI mask" if name.endswith(".nii.gz") else "mask"] = partial(mask.save, self.output / name)
         folder = self._structures_folder(item)
@@ -185,13 +193,12 @@ class Segmenting(Task):
         return {value: f"{folder}/probability_{value}.nii.gz" for value in wanted}
 
 
-def _write_dicom(kind: str, derived: DerivedMask, path: Path) -> None:
-    # highdicom is slow to import.
-    if kind == "seg":
-        from slicewise_data.dicom.seg_writer import write_seg
-
-        write_seg(derived, path)
-    else:
-        from slicewise_data.dicom.rtstruct_writer import write_rtstruct
-
-        write_rtstruct(derived, path)
+def job_of(
+    model: Model, output: Path, formats: str | None, descriptions: str | None, uids: str | None
+) -> tuple[Segmenting, Selection]:
+    """The task and the filters that a command's options ask for. None leaves a choice to the bundle's config."""
+    if formats is None:
+        formats = model.stored_option("formats") or "nifti,seg,rtstruct"
+    descriptions = model.stored_option("series_description") if descriptions is None else descriptions
+    uids = model.stored_option("series_uid") if uids is None else uids
+    return Segmenting(output, model, parse_formats(formats)), Selection(as_list(descriptions), as_list(uids))

@@ -68,7 +68,7 @@ def write_sr(mask: DerivedMask, figures: Mapping[int, Figures], path: Path) -> N
         *(_stand_in(mask, mask.source_series_uid, one.ReferencedSOPClassUID, uid) for uid, one in images.items()),
     ]
     series_uid = mask.producer.series_uid(mask.series, "SR")
-    report = hd.sr.EnhancedSR(
+    report = hd.sr.ComprehensiveSR(
         evidence=evidence,
         content=hd.sr.MeasurementReport(observer, _IMAGING_PROCEDURE, groups),
         series_instance_uid=series_uid,
@@ -121,7 +121,6 @@ def _mean(mean: Mean) -> hd.sr.Measurement:
         remark = re.sub(r"[^!-z]|\\", "_", mean.units or "")[:14]
         unit = Code(f"{{{remark}}}", "UCUM", fitted(mean.units)) if mean.units else _ARBITRARY
     # The standard's way to tell two measurements of one kind apart.
-    channel = (
-        hd.sr.TrackingIdentifier(uid_from("channel", mean.channel), fitted(mean.channel)) if mean.channel else None
-    )
+    label = fitted(mean.channel)
+    channel = hd.sr.TrackingIdentifier(uid_from("channel", label), label) if label else None
     return hd.sr.Measurement(name, mean.value, unit, derivation=_MEAN, tracking_identifier=channel)
