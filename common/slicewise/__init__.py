@@ -8,7 +8,7 @@ from slicewise.system.privacy import without_telemetry
 if TYPE_CHECKING:
     from slicewise.commands.check import check
     from slicewise.commands.evaluate import evaluate
-    from slicewise.commands.trusted import train
+    from slicewise.commands.trusted import crossvalidate, train
     from slicewise.inference.mask import Mask
     from slicewise.inference.model import Model, load
     from slicewise_data.core.errors import SlicewiseError
@@ -16,11 +16,23 @@ if TYPE_CHECKING:
     from slicewise_data.core.volume import Volume
 
 __version__ = "0.3.0"
-__all__ = ["Mask", "Model", "SlicewiseError", "Structures", "Volume", "check", "evaluate", "load", "train"]
+__all__ = [
+    "Mask",
+    "Model",
+    "SlicewiseError",
+    "Structures",
+    "Volume",
+    "check",
+    "crossvalidate",
+    "evaluate",
+    "load",
+    "train",
+]
 
 # Imported on first use, so that the command line starts at once and inference does not wait for torch.
 _HOMES = {
     "check": "slicewise.commands.check",
+    "crossvalidate": "slicewise.commands.trusted",
     "evaluate": "slicewise.commands.evaluate",
     "load": "slicewise.inference.model",
     "Model": "slicewise.inference.model",

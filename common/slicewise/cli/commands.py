@@ -61,6 +61,17 @@ def run_train(template: str, dataset_dir: Path, output_dir: Path, settings: dict
     train(template, dataset_dir, output_dir, began=process_start(), **options, **settings)
 
 
+def run_crossvalidate(
+    template: str, dataset_dir: Path, output_dir: Path, settings: dict[str, Any], **options: Any
+) -> None:
+    """`slicewise crossvalidate`."""
+    _check_training(dataset_dir, settings, template)
+
+    from slicewise.commands.trusted import crossvalidate
+
+    crossvalidate(template, dataset_dir, output_dir, began=process_start(), **options, **settings)
+
+
 def run_segment(
     models: list[str],
     source: str,

@@ -47,7 +47,7 @@ class _Collect(argparse.Action):
         key, separator, text = (self.const, "=", values) if self.const else values.partition("=")
         if not separator:
             parser.error(f"{option_string} takes KEY=VALUE, not '{values}'")
-        is_text = key in ("structures", "channels", "cache_dir", "finetune", "licence", "credit")
+        is_text = key in ("structures", "channels", "unlabelled", "cache_dir", "finetune", "licence", "credit")
         setattr(namespace, self.dest, {**getattr(namespace, self.dest), key: text if is_text else _literal(text)})
 
 
@@ -116,15 +116,9 @@ def make_parser() -> argparse.ArgumentParser:
     _add_channels(convert)
     _add_filters(convert)
 
-    train = command("train", "train a network and write a bundle")
-    train.add_argument("template", metavar="ARCH", help="swin_unet, acsnet, s_mlp, cdca_deeplab, or a bundle's folder")
-    _add_training(train, None)
-    _add_trust(train)
-    train.add_argument("--recipe", help="default, or the article's: paper")
-    for name, what in (("plan", "a field of the plan"), ("network", "an option of the network")):
-        train.add_argument(
-            f"--{name}", action=_Collect, default={}, metavar="KEY=VALUE", help=f"set {what}; may be repeated"
-        )
+    _add_one_network(command("train", "train a network and write a bundle"))
+    summary = "train a model for each fold of patients, and score each case by the one that never saw it"
+    _add_one_network(command("crossvalidate", summary))
 
     segment = command("segment", "segment every scan in a file, folder, zip or DICOMweb server")
     segment.add_argument("models", metavar="MODEL", nargs="+", help="a trained bundle; several make an ensemble")
@@ -197,6 +191,17 @@ def _add_runtime(parser: argparse.ArgumentParser) -> None:
 
 def _add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust_config", action="store_true", help="run a bundle's edited config, and any code in it")
+
+
+def _add_one_network(parser: _Command) -> None:
+    parser.add_argument("template", metavar="ARCH", help="swin_unet, acsnet, s_mlp, cdca_deeplab, or a bundle's folder")
+    _add_training(parser, None)
+    _add_trust(parser)
+    parser.add_argument("--recipe", help="default, or the article's: paper")
+    for name, what in (("plan", "a field of the plan"), ("network", "an option of the network")):
+        parser.add_argument(
+            f"--{name}", action=_Collect, default={}, metavar="KEY=VALUE", help=f"set {what}; may be repeated"
+        )
 
 
 def _add_training(parser: _Command, minutes: float | None) -> None:

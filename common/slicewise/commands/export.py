@@ -11,6 +11,7 @@ import torch
 
 from slicewise.inference.torch_runtime import Probabilities, load_network
 from slicewise.store.bundle import Bundle
+from slicewise.store.seen import SEEN_FILE
 from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.core.files import atomic_path
 
@@ -54,7 +55,9 @@ def export(bundle: Bundle, output: Path) -> None:
             raise InputError(f"the exported network differs from torch by {max(differences):.2g}, so it was not kept")
         # An earlier export's network must never stand beside this one's plan.
         target.onnx_file.unlink(missing_ok=True)
-        for name in ("configs/plan.json", "configs/metadata.json", "docs/README.md", "LICENSE"):
+        (output / SEEN_FILE).unlink(missing_ok=True)
+        records = [SEEN_FILE] if (bundle.root / SEEN_FILE).is_file() else []
+        for name in ("configs/plan.json", "configs/metadata.json", "docs/README.md", "LICENSE", *records):
             with atomic_path(output / name) as copy:
                 shutil.copyfile(bundle.root / name, copy)
     _log.info("Wrote %s; its probabilities differ from torch's by %.1e on average.", target.onnx_file, max(differences))

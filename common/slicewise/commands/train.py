@@ -12,6 +12,17 @@ from slicewise.store.overrides import check_against
 
 
 def train(
+    template: str | Path, dataset_dir: str | Path, output_dir: str | Path, *, began: float | None = None, **options: Any
+) -> Path:
+    """Train a template, or a trained bundle's network anew, and return the new bundle's folder.
+
+    The keywords are those of `trainer_for`. `minutes` counts from `began`, on the monotonic clock.
+    """
+    trainer_for(template, dataset_dir, output_dir, **options).run(began)
+    return Path(output_dir)
+
+
+def trainer_for(
     template: str | Path,
     dataset_dir: str | Path,
     output_dir: str | Path,
@@ -23,13 +34,12 @@ def train(
     network: Mapping[str, Any] | None = None,
     plan: Mapping[str, Any] | None = None,
     config: Mapping[str, Any] | None = None,
-    began: float | None = None,
     **settings: Any,
-) -> Path:
-    """Train a template, or a trained bundle's network anew, and return the new bundle's folder.
+) -> Any:
+    """The template's trainer with the user's choices.
 
     `network` and `plan` set options of the network and fields of the plan, and `config` replaces items of train.json
-    by their ids. The other keywords are settings. `minutes` counts from `began`, on the monotonic clock.
+    by their ids. The other keywords are settings.
     """
     overrides = {"minutes": minutes, "recipe": recipe, "device": device, **(config or {})}
     trainer = configured_trainer(template, dataset_dir, output_dir, **overrides)
@@ -39,8 +49,7 @@ def train(
         trainer.network = dict(network) if is_another else {**trainer.network, **network}
     trainer.plan = {**trainer.plan, **(plan or {})}
     trainer.settings = {**trainer.settings, **settings}
-    trainer.run(began)
-    return Path(output_dir)
+    return trainer
 
 
 def configured_trainer(

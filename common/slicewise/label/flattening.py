@@ -75,7 +75,8 @@ class Overlaps:
 
         masks = ((name, whole(value)) for value, name in labels.names.items())
         traits = {labels.names[value]: found for value, found in labels.traits.items()}
-        return replace(Structures.from_masks(masks, labels.shape, labels.affine, traits), space=labels.space)
+        found = Structures.from_masks(masks, labels.shape, labels.affine, traits)
+        return replace(found, space=labels.space, ignored=labels.ignored)
 
     def _hidden(self, labels: Structures, part: Part, inner: int, outer: int, share: float) -> Part | None:
         """The voxels of `inner`, which are `part`, that belong to `outer` as well."""

@@ -12,15 +12,16 @@ import numpy as np
 from filelock import FileLock
 
 from slicewise.plan.plan import Plan
+from slicewise.training.partial import classes_of
+from slicewise.training.scribbles import grown
 from slicewise.transforms.grid import IGNORED, ModelGrid
-from slicewise_data.core.boxes import relabel
-from slicewise_data.core.files import atomic_path, digest, stamp
-from slicewise_data.core.structures import Structures
+from slicewise_data.core.drawing import Coverage, drawing_of, slices_of
+from slicewise_data.core.files import atomic_path, digest, read_json, stamp, write_json
 from slicewise_data.core.threads import map_with_progress
 from slicewise_data.datasets import Case
 from slicewise_data.datasets.survey import read_as
 
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _POINTS_PER_CLASS = 1000
 _PREPARATION_FIELDS = {
     *("labels", "layers", "traits", "channels", "window_range", "body_threshold", "acquired_slices"),
@@ -35,47 +36,55 @@ class CachedCase:
     folder: Path
     # Classes that may be present but undrawn in this case.
     unknown: tuple[int, ...] = ()
+    coverage: Coverage = "whole"
+    # Whether its classes are a model's own mask.
+    is_guessed: bool = False
 
     def array(self, name: str) -> np.ndarray:
         """`image` (z, y, x, channels), `classes` (z, y, x, layers), `spacing`, or `points` (class, z, y, x)."""
         return _mapped(self.folder / f"{name}.npy")
 
-
-def classes_of(labels: Structures, plan: Plan) -> list[np.ndarray]:
-    """Each layer's class map. Within a layer, the smaller of two structures that touch wins."""
-    layers = []
-    for values in plan.layer_values:
-        drawn = labels.layers[0] if len(labels.layers) == 1 else labels.flattened(values)
-        numbers = {value: number for number, value in enumerate(values, start=1)}
-        classes = relabel(drawn, numbers).astype(np.uint8, copy=False)
-        layers.append(classes if labels.ignored is None else np.where(labels.ignored, np.uint8(IGNORED), classes))
-    return layers
+    def nearest_known(self, axis: int, index: int) -> int:
+        """The slice along `axis` that is nearest to `index`, of those on which any voxel's class is known."""
+        if self.coverage == "whole":
+            return index
+        known = _known_slices(self.folder, axis)
+        return int(known[np.abs(known - index).argmin()]) if len(known) else index
 
 
 def cache_cases(
-    cases: Sequence[Case], plan: Plan, root: Path, uncontoured: Mapping[str, Collection[int]]
+    cases: Sequence[Case], plan: Plan, root: Path, uncontoured: Mapping[str, Collection[int]], find_gaps: bool = True
 ) -> list[CachedCase]:
     """Prepare the cases that `root` lacks. An entry's name covers the files and the plan, so it is never stale."""
     root.mkdir(parents=True, exist_ok=True, mode=0o700)
     recipe = plan.model_dump(include=_PREPARATION_FIELDS)
 
     def ensure(case: Case) -> CachedCase:
-        folder = root / digest(_LAYOUT_VERSION, recipe, case.name, stamp(case.files))
+        folder = root / digest(_LAYOUT_VERSION, recipe, find_gaps, case.name, stamp(case.files))
         if not (folder / "points.npy").exists():
             folder.mkdir(exist_ok=True)
             # Only one process writes an entry: Windows cannot replace a file that another has mapped.
             with FileLock(folder / ".lock"):
                 if not (folder / "points.npy").exists():
-                    _prepare(case, plan, folder)
-        return CachedCase(folder, tuple(plan.class_of[value] for value in uncontoured.get(case.name, ())))
+                    _prepare(case, plan, folder, find_gaps)
+        unknown = tuple(plan.class_of[value] for value in uncontoured.get(case.name, ()))
+        return CachedCase(folder, unknown, read_json(folder / "coverage.json"))
 
     return map_with_progress(ensure, cases, "Preparing")
 
 
-def _prepare(case: Case, plan: Plan, folder: Path) -> None:
+def _prepare(case: Case, plan: Plan, folder: Path, find_gaps: bool) -> None:
     volume, labels = read_as(case, plan.labels, plan.traits)
-    grid = ModelGrid.of(volume, plan)
-    image, layers = grid.image(volume, plan), [grid.classes(layer) for layer in classes_of(labels, plan)]
+    grid, drawing = ModelGrid.of(volume, plan), drawing_of(labels, find_gaps)
+    image, layers = grid.image(volume, plan), [grid.classes(layer) for layer in classes_of(labels, plan, drawing)]
+    if drawing.coverage == "strokes":
+        layers = [grown(image, layer, grid.spacing) for layer in layers]
+    write_json(folder / "coverage.json", drawing.coverage)
+    write_entry(folder, image, layers, grid, plan)
+
+
+def write_entry(folder: Path, image: np.ndarray, layers: Sequence[np.ndarray], grid: ModelGrid, plan: Plan) -> None:
+    """Store a prepared image with each layer's class map, and the points that patches are cut around."""
     random = np.random.default_rng(0)
     # Background points come from the body: air is never shown to the network at inference.
     candidates = random.integers(layers[0].size, size=8 * _POINTS_PER_CLASS)
@@ -102,6 +111,12 @@ def _prepare(case: Case, plan: Plan, folder: Path) -> None:
 def release_arrays() -> None:
     """Unmap the cached files, which Windows cannot delete until then."""
     _mapped.cache_clear()
+    _known_slices.cache_clear()
+
+
+@functools.cache
+def _known_slices(folder: Path, axis: int) -> np.ndarray:
+    return slices_of((_mapped(folder / "classes.npy") != IGNORED).any(axis=-1), axis)
 
 
 # Linux allows a process 65,530 maps.

@@ -11,11 +11,13 @@ from slicewise.inference.cleanup import largest_piece
 from slicewise.inference.confidence import expected_dice, names_a_lesion
 from slicewise.inference.evidence import Evidence, Finding, Region
 from slicewise.inference.looks import as_text, distance_of_scan, distances, looks_of
-from slicewise.plan.experience import USUAL_EXPONENT, Experience, Usual
+from slicewise.plan.experience import USUAL_DICE, USUAL_EXPONENT, Experience, Usual
 from slicewise.plan.plan import Plan
 from slicewise.training.cache import CachedCase
+from slicewise.training.partial import filled
 from slicewise_data.core.anatomy import anatomy_of
 from slicewise_data.core.boxes import label_boxes
+from slicewise_data.core.drawing import Coverage
 
 # More would sharpen the averages little, and take time from training.
 _MOST_VOLUMES, _MOST_PICTURES = 40, 400
@@ -37,6 +39,11 @@ class Sample(NamedTuple):
 
     evidence: Evidence
     dice: Mapping[int, Sequence[float]]
+    coverage: Mapping[int, Coverage] = {}
+
+    def coverage_of(self, value: int) -> Coverage:
+        """How fully the structure is labelled in this case."""
+        return self.coverage.get(value, "whole")
 
 
 class _Drawn(NamedTuple):
@@ -84,12 +91,13 @@ def calibrated(plan: Plan, samples: Sequence[Sample]) -> Plan:
         value: [
             (sample.evidence.findings.get(value), sample.dice[value][cleanup_column(value, plan)])
             for sample in samples
-            if value in sample.dice
+            # Agreement with scribbles says nothing of the Dice to expect.
+            if value in sample.dice and sample.coverage_of(value) != "strokes"
         ]
         for value in experience.structures
     }
     shared = _fitted_exponent(scored, plan, USUAL_EXPONENT)
-    overall = np.mean([dice for pairs in scored.values() for _, dice in pairs] or [0.0])
+    overall = np.mean([dice for pairs in scored.values() for _, dice in pairs] or [USUAL_DICE if samples else 0.0])
     structures = {}
     for value, pairs in scored.items():
         dice, exponent = (
@@ -123,6 +131,8 @@ def _fitted_exponent(scored: Mapping[int, Sequence[tuple[Finding | None, float]]
 def _drawn_in(case: CachedCase, plan: Plan) -> dict[int, _Drawn]:
     drawn, spacing = {}, case.array("spacing")
     for layer, values in zip(np.moveaxis(case.array("classes"), -1, 0), plan.layer_values, strict=True):
+        if case.coverage != "whole":
+            layer = filled(layer, spacing)
         boxes = label_boxes(layer)
         for number, value in enumerate(values, start=1):
             if number in boxes:

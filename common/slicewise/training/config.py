@@ -24,7 +24,7 @@ from slicewise_data.datasets.described import from_pairs
 from slicewise_data.datasets.named_channels import with_named_channels
 
 # Settings that are paths or apply to one run only. A trained bundle does not repeat them.
-_NOT_KEPT = {"cache_dir", "finetune", "pretrained", "licence", "credit"}
+_NOT_KEPT = {"cache_dir", "unlabelled", "finetune", "pretrained", "licence", "credit"}
 
 
 def running_config() -> ConfigParser | None:

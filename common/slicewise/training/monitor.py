@@ -25,6 +25,7 @@ class Monitor:
     def __init__(self, selection: WeightSelection, folder: Path) -> None:
         self.trainer, self.plan, self.folder = selection.trainer, selection.plan, folder
         self.best_dice = selection.best_dice
+        self._measure = "score"
         self._curves = SummaryWriter(folder / "tensorboard" / time.strftime("%Y%m%d-%H%M%S"))
         layout = "Training {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
         self._bar = tqdm(
@@ -46,7 +47,7 @@ class Monitor:
             self._curves.add_scalar("train/loss", trainer.smooth_loss, trainer.steps)
             self._curves.add_scalar("train/learning_rate", trainer.optimizer.param_groups[0]["lr"], trainer.steps)
         status = f"step {trainer.steps}, loss {trainer.smooth_loss:.3f}"
-        status += f", best Dice {self.best_dice:.3f}" if self.best_dice else ""
+        status += f", best {self._measure} {self.best_dice:.3f}" if self.best_dice else ""
         tenths = int(10 * trainer.progress)
         if not self._bar.disable:
             self._bar.set_postfix_str(status, refresh=False)
@@ -64,9 +65,12 @@ class Monitor:
 
         steps, plan = self.trainer.steps, self.plan
         self.best_dice = max(self.best_dice, scores.mean(plan))
-        self._curves.add_scalar("validation/mean_dice", scores.mean(plan), steps)
+        self._measure, curve = (
+            ("agreement with the partial labels", "agreement") if scores.is_partial else ("Dice", "dice")
+        )
+        self._curves.add_scalar(f"validation/mean_{curve}", scores.mean(plan), steps)
         for value, dice in scores.by_label(plan).items():
-            self._curves.add_scalar(f"validation_dice/{plan.labels[value]}", dice, steps)
+            self._curves.add_scalar(f"validation_{curve}/{plan.labels[value]}", dice, steps)
         if scores.example:
             # Slices of a scan are turned to the radiological view; a picture is upright already.
             image, *masks = (plane if plan.space == "picture" else plane[::-1, ::-1] for plane in scores.example)

@@ -16,6 +16,7 @@ from slicewise.plan.plan import Plan
 from slicewise.reports.pages import render
 from slicewise.store.bundle import Bundle
 from slicewise.store.metadata import data_format, inert
+from slicewise.store.seen import Seen
 from slicewise.store.written import brought_up_to_date
 from slicewise_data.core.errors import UsageError
 from slicewise_data.core.files import write_json, write_text
@@ -36,6 +37,7 @@ class TrainedModel:
     facts: dict[str, Any]
     # What the user changed in train.json.
     choices: dict[str, Any] = field(default_factory=dict)
+    seen: Seen | None = None
 
 
 def work_folder(output: Path) -> Path:
@@ -96,6 +98,8 @@ def _write(model: TrainedModel, bundle: Bundle) -> None:
     write_json(bundle.config_file("metadata"), _metadata(model))
     write_json(bundle.config_file("plan"), model.plan.model_dump(mode="json"))
     write_json(bundle.scores_file, model.facts)
+    if model.seen:
+        model.seen.write(bundle)
     details = {"plan": model.plan, "facts": model.facts, "network": network_name(model.definition)}
     write_text(bundle.root / "docs" / "README.md", render("model_card.md", **details))
     write_text(bundle.root / "LICENSE", render("model_licence.txt", **details))

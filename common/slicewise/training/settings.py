@@ -19,6 +19,8 @@ class Settings(Record):
     structures: list[str] | None = Field(None, description="train only these structures, or those of a structures.csv")
     channels: list[str] | None = Field(None, description="the series of each study to learn from, as in T1,T2 or CT,PT")
     missing: Literal["unknown", "background"] = Field("unknown", description="what a structure not drawn in a case is")
+    unlabelled: str | None = Field(None, description="scans without labels to learn from too: any input of segment")
+    all_cases: bool | None = Field(None, description="learn from the validation cases too, once they are scored")
     cache_dir: Path | None = Field(None, description="where prepared scans are kept")
     licence: str | None = Field(None, description="of the weights; by default the data set's")
     credit: str | None = Field(None, description="for the data, repeated in the model card")
@@ -53,6 +55,11 @@ class Settings(Record):
     rotation: float = Field(10.0, ge=0, le=180, description="the largest rotation, in degrees")
     scale: tuple[PositiveFloat, PositiveFloat] = Field((0.9, 1.1), description="the range of random zoom")
     brightness: NonNegativeFloat = Field(0.1, description="the largest change of brightness and contrast")
+
+    @field_validator("unlabelled", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
 
     @field_validator("structures", "channels", mode="before")
     @classmethod

@@ -12,10 +12,14 @@ from slicewise.inference.cleanup import closed, largest_piece
 from slicewise.inference.sliding import Predictor
 from slicewise.metrics.scores import dice
 from slicewise.plan.plan import Plan
-from slicewise.training.cache import classes_of
 from slicewise.training.calibration import Sample, cleanup_column
+from slicewise.training.partial import classes_of
+from slicewise.training.scribbles import with_far_background
 from slicewise.transforms.grid import IGNORED
 from slicewise_data.core.boxes import grow, joint_boxes
+from slicewise_data.core.drawing import COVERAGES, Coverage, drawing_of
+from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
 from slicewise_data.datasets import Case
 from slicewise_data.datasets.survey import read_as
 
@@ -48,6 +52,26 @@ class Scores:
         """The mean over the structures."""
         return float(np.mean(list(self.by_label(plan).values()) or [0.0]))
 
+    def by_case(self, plan: Plan) -> list[float]:
+        """Each case's mean over its structures."""
+        rows = [[row[cleanup_column(value, plan)] for value, row in sample.dice.items()] for sample in self.samples]
+        return [float(np.mean(row or [0.0])) for row in rows]
+
+    def reported(self, plan: Plan) -> dict[int, tuple[Coverage, float]]:
+        """Each structure's mean over the cases in which it is labelled most fully, and how fully that is."""
+        found = {}
+        for value in sorted(self.dice):
+            samples = [sample for sample in self.samples if value in sample.dice]
+            best = min((sample.coverage_of(value) for sample in samples), key=COVERAGES.index)
+            rows = [sample.dice[value] for sample in samples if sample.coverage_of(value) == best]
+            found[value] = best, float(np.mean(rows, axis=0)[cleanup_column(value, plan)])
+        return found
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether any score is on partial labels, and so is no Dice of its structure."""
+        return any(sample.coverage_of(value) != "whole" for sample in self.samples for value in sample.dice)
+
     def helpful_cleanup(self, one_piece: Collection[int]) -> dict[str, list[int]]:
         """Islands are dropped only from structures that are a single piece in the labels."""
         means = {value: np.mean(rows, axis=0) for value, rows in sorted(self.dice.items())}
@@ -76,6 +100,7 @@ class Validator:
 
     cases: Sequence[Case]
     uncontoured: Mapping[str, Collection[int]]
+    find_gaps: bool = True
 
     def __call__(self, plan: Plan, predict: Predictor) -> Scores:
         scores = Scores()
@@ -85,14 +110,20 @@ class Validator:
 
     def score(self, case: Case, plan: Plan, predict: Predictor, scores: Scores) -> Compared:
         """Segment one case, and add it to `scores`."""
-        volume, labels = read_as(case, plan.labels, plan.traits)
+        volume, labels = self.read(case, plan)
         prepared = segmenter.prepare(volume, [plan], any_size=True)
         prediction = segmenter.predict(prepared, [segmenter.Member(plan, predict)])
-        layers = list(zip(classes_of(labels, plan), prediction.classes, strict=True))
+        drawing, order = drawing_of(labels, self.find_gaps), prepared.grids[0].order
+        truths = classes_of(labels, plan, drawing)
+        if drawing.coverage == "strokes":
+            # Otherwise a mask that covers everything would agree with the strokes.
+            spacing = order.spacing(volume.affine).tolist()
+            truths = [order.turn_back(with_far_background(order.turn(truth), spacing)) for truth in truths]
+        layers = list(zip(truths, prediction.classes, strict=True))
         if scores.example is None:
-            turn = prepared.grids[0].order.turn
-            best = int((turn(layers[0][0]) > 0).sum(axis=(1, 2)).argmax())
-            image, truth, guess = (turn(array)[best].copy() for array in (volume.voxels[0], *layers[0]))
+            shown = np.where(truths[0] == IGNORED, np.uint8(0), truths[0])
+            best = int((order.turn(shown) > 0).sum(axis=(1, 2)).argmax())
+            image, truth, guess = (order.turn(array)[best].copy() for array in (volume.voxels[0], shown, layers[0][1]))
             scores.example = image, truth, guess
         rows, undrawn = {}, self.uncontoured.get(case.name, ())
         for (drawn, predicted), values in zip(layers, plan.layer_values, strict=True):
@@ -100,15 +131,22 @@ class Validator:
             for number, value in enumerate(values, start=1):
                 if number in boxes and value not in undrawn:
                     box = grow(boxes[number], [1] * 3, drawn.shape)
-                    rows[value] = _dice_row(drawn[box], predicted[box], number)
+                    # Another structure's gaps hide nothing of this one.
+                    unknown = drawn == IGNORED if drawing.coverage == "strokes" else drawing.unknown(labels, value)
+                    counted = True if unknown is None else ~unknown[box]
+                    rows[value] = _dice_row(drawn[box] == number, predicted[box], number, counted)
                     scores.dice[value].append(rows[value])
-        scores.samples.append(Sample(prediction.evidence, rows))
+        scores.samples.append(Sample(prediction.evidence, rows, {value: drawing.coverage_of(value) for value in rows}))
         scores.cases += 1
         return Compared(volume.voxels, layers, undrawn)
 
+    def read(self, case: Case, plan: Plan) -> tuple[Volume, Structures]:
+        """The case with its structures under the plan's values."""
+        return read_as(case, plan.labels, plan.traits)
 
-def _dice_row(drawn: np.ndarray, predicted: np.ndarray, number: int) -> list[float]:
-    truth, guess, counted = drawn == number, predicted == number, drawn != IGNORED
+
+def _dice_row(truth: np.ndarray, predicted: np.ndarray, number: int, counted: np.ndarray | bool) -> list[float]:
+    guess = predicted == number
     largest = largest_piece(guess)
     variants = [guess, largest, *(mask | (closed(mask) & (predicted == 0)) for mask in (guess, largest))]
     return [dice(truth, mask & counted) or 0.0 for mask in variants]
