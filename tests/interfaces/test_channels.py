@@ -1,20 +1,23 @@
 """Several series of a study as the channels of one scan."""
 
+import importlib.util
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pydicom
 import pytest
+from servers import Orthanc
 from studies import aligned, sequences, write_mr, write_pet_ct, write_series
-from support import BRIEF, dice, edit, rows, save_nifti, slicewise, voxels
+from support import BRIEF, dice, edit, rows, save_nifti, slicewise, unavailable, voxels
 
 import slicewise as api
 from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.volume import Volume
 
 TRAINING, UNSEEN = range(4), 9
-SHORT = ["--steps", 30, "--batch_size", 4, "--plan", "patch_size=[32,32]", "--plan", 'planes=["axial"]']
+SHORT = ["--steps", 20, "--batch_size", 4, "--plan", "patch_size=[32,32]", "--plan", 'planes=["axial"]']
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +35,19 @@ def mr_model(mr_export, tmp_path_factory):
     options = ["--dataset_dir", mr_export, "--output_dir", folder, "--channels", "T1,T2"]
     slicewise("train", "s_mlp", *options, *SHORT).succeeded()
     return folder
+
+
+@pytest.fixture(scope="module")
+def served_studies(tmp_path_factory):
+    """A server's address, the folder that it was filled from, and the T2s of a whole study and of one without T1."""
+    source = tmp_path_factory.mktemp("studies")
+    uids = write_mr(source / "whole", UNSEEN), write_mr(source / "lacking", 11)
+    shutil.rmtree(source / "lacking" / "t1")
+    with Orthanc(tmp_path_factory.mktemp("orthanc")) as server, pytest.MonkeyPatch.context() as patch:
+        server.start().upload(source)
+        for name, value in zip(("USER", "PASSWORD"), server.credentials, strict=True):
+            patch.setenv(f"SLICEWISE_DICOMWEB_{name}", value)
+        yield server.url, source, uids
 
 
 def segment(model, source, output, *options):
@@ -120,6 +136,53 @@ def test_a_study_is_redone_when_any_of_its_series_changes(mr_model, tmp_path):
     _, after = segment(mr_model, tmp_path / "in", tmp_path / "out", "--formats", "nifti")
     means = [float(found[t2]["lesion_mean_intensity"]) for found in (before, after)]
     assert means[1] == pytest.approx(2 * means[0], rel=0.01)
+
+
+def test_a_server_gives_each_study_its_series(mr_model, served_studies, tmp_path):
+    url, source, (whole, lacking) = served_studies
+    status, found = segment(mr_model, url, tmp_path / "out", "--formats", "nifti")
+    assert (status, {uid: row["status"] for uid, row in found.items()}) == (1, {whole: "done", lacking: "failed"})
+    assert "has no series for T1" in found[lacking]["reason"]
+    expected = api.load(mr_model, min_confidence=0).segment(source / "whole").voxels
+    np.testing.assert_array_equal(voxels(tmp_path / "out" / whole / "mask.nii.gz"), expected)
+
+
+@pytest.mark.parametrize("on_server", [False, True])
+def test_monai_label_shows_one_series_and_gives_the_model_all(
+    mr_model, served_studies, on_server, tmp_path, monkeypatch
+):
+    if not importlib.util.find_spec("monailabel"):
+        unavailable("MONAI Label is not installed; run python -m slicewise.label.install")
+    from monailabel.config import settings
+
+    from slicewise.label.app import SlicewiseApp
+    from slicewise.training.job import TrainingJob
+
+    url, source, (whole, lacking) = served_studies
+    for setting in ("MONAI_LABEL_SESSIONS", "MONAI_LABEL_AUTO_UPDATE_SCORING"):
+        monkeypatch.setattr(settings, setting, False)
+    own = shutil.copytree(mr_model, tmp_path / "model")
+    options = json.dumps({"models": [str(own)], "labels": [], "store": False, "trust_config": False})
+    studies = url if on_server else str(source)
+    app = SlicewiseApp(str(tmp_path / "out" / "app"), studies, {"slicewise": options, "server_mode": "true"})
+    assert sorted(app.datastore().list_images()) == sorted([whole, lacking])
+    channels, _, truth = aligned(UNSEEN)
+    np.testing.assert_array_equal(voxels(app.datastore().get_image_uri(whole)), channels[..., 1])
+
+    request = {"model": "model", "min_confidence": 0}
+    mask = Path(shutil.move(app.infer(request | {"image": whole})["file"], tmp_path))
+    assert dice(voxels(mask) > 0, truth > 0) > 0.8
+    with pytest.raises(api.SlicewiseError, match="has no series for T1"):
+        app.infer(request | {"image": lacking})
+
+    app.datastore().save_label(whole, str(mask), "final", {"label_info": [{"name": "lesion", "idx": 1}]})
+    jobs = []
+    monkeypatch.setattr(TrainingJob, "run", lambda job: jobs.append(job))
+    monkeypatch.setattr("slicewise.label.sides.Sides.held_out", lambda *_: [])
+    app.train({"model": "model"})
+    (case,) = jobs[0].dataset.cases
+    np.testing.assert_allclose(np.moveaxis(case.read(None)[0].voxels, 0, -1), channels, atol=0.1)
+    assert jobs[0].dataset.series.names == ("T1", "T2")
 
 
 def test_check_names_the_series_that_are_not_used(mr_export, tmp_path):

@@ -18,7 +18,8 @@ from slicewise.batch.task import Work
 from slicewise_data.core.errors import InputError, NotApplicableError, UsageError
 from slicewise_data.core.files import digest, read_json, safe_name, write_json
 from slicewise_data.datasets.inputs import Input, Selection, find_inputs, series_origin, with_unique_keys
-from slicewise_data.dicom.headers import IMAGE_MODALITIES, SeriesInfo
+from slicewise_data.dicom.channels import to_fetch
+from slicewise_data.dicom.headers import SeriesInfo
 from slicewise_data.dicom.pacs import Pacs
 
 
@@ -31,6 +32,9 @@ class RemoteSeries:
     store: tuple[str, ...]
     # The series as an input, before its files are here.
     stand_in: Input
+    # For a model of several series: the others of its study that may be channels, and the user's choice among them.
+    beside: tuple[SeriesInfo, ...] = ()
+    selection: Selection | None = None
 
     def run(self, task: Segmenting) -> list[Work]:
         """Segment the series, which may turn out to be several volumes, and store the results."""
@@ -39,6 +43,8 @@ class RemoteSeries:
             task.screen(self.stand_in)
             uids = pacs.instance_uids(self.info)
             version = digest(uids, pacs.instance_count(self.info))
+            for other in self.beside:
+                version = digest(version, pacs.instance_uids(other), pacs.instance_count(other))
             works = self._finished_before(task, version) or self._fetch_and_segment(task, pacs, len(uids), version)
         except Exception as error:  # Whatever a server sends costs that series only.
             return self.given_up(task, error, version)
@@ -82,8 +88,11 @@ class RemoteSeries:
         folder = Path(tempfile.mkdtemp(prefix=DOWNLOAD_PREFIX, dir=state_folder(task.output, task.name)))
         try:
             pacs.fetch(self.info, count, folder)
-            found = find_inputs(folder)
-            if not found:
+            pacs.fetch_each(self.beside, folder)
+            found = find_inputs(folder, self.selection)
+            others = {info.uid for info in self.beside}
+            found = [item for item in found if not (item.info and item.info.uid in others)]
+            if not found and not self.beside:
                 raise InputError("the server sent no image")
             parts = Counter(item.part for item in found)
             inputs = [
@@ -130,14 +139,21 @@ def find_remote_series(
     """The server's CT, MR and PET series that the filters select."""
     if not set(store) <= set(DICOM_FORMATS) & set(task.formats):
         raise UsageError("--store takes any of seg, rtstruct and sr, and they must be among --formats")
-    _ = task.model.plan
+    choice = task.model.plan.series
     # Descriptions are matched here, as on disk: servers differ in their wildcards and letter case.
+    images = [info for info in Pacs(url).series(study_uids, dates) if info.is_image]
+    beside = to_fetch(choice, images) if choice else {info: [] for info in images}
     stand_ins = [
         Input(info.uid, safe_name(info.uid), url, info=info, origin=series_origin(info))
-        for info in Pacs(url).series(study_uids, dates)
-        if info.modality in IMAGE_MODALITIES and selection.admits(info)
+        for info, others in beside.items()
+        if any(map(selection.admits, [info, *others]))
     ]
-    return [RemoteSeries(url, item.info, tuple(store), item) for item in with_unique_keys(stand_ins) if item.info]
+    among = replace(selection, series=choice) if choice else None
+    return [
+        RemoteSeries(url, item.info, tuple(store), item, tuple(beside[item.info]), among)
+        for item in with_unique_keys(stand_ins)
+        if item.info
+    ]
 
 
 def placed_series(batch: Batch, remote: Sequence[RemoteSeries]) -> list[RemoteSeries]:

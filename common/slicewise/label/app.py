@@ -8,16 +8,18 @@ from monailabel.interfaces.app import MONAILabelApp
 from monailabel.tasks.activelearning.random import Random
 
 from slicewise import __version__
+from slicewise.label.channel_scans import ChannelScans, is_shown_for
 from slicewise.label.datastores import FolderStore
 from slicewise.label.inference import Inference
 from slicewise.label.models import ServedModel
 from slicewise.label.next_scan import LeastConfident
-from slicewise.label.series_stores import DicomFolderStore, PacsStore
+from slicewise.label.series_stores import DicomFolderStore, PacsStore, SeriesStore
 from slicewise.label.training import Training
 from slicewise.system.console import one_line_errors
 from slicewise.system.process import quiet_readers
 from slicewise_data.core.text import is_url
 from slicewise_data.datasets.inputs import find_inputs
+from slicewise_data.dicom.headers import SeriesInfo
 from slicewise_data.formats import format_of
 
 
@@ -39,16 +41,27 @@ class SlicewiseApp(MONAILabelApp):
         """The store for what `studies` is: a DICOMweb server, a folder of image files, or a DICOM export."""
         models, copies = list(self.models.values()), self.output / "studies"
         plans = [served.current.plan() for served in models if served.current.is_trained]
-        modalities = {plan.modality for plan in plans}
-        if len(plans) < len(models) or "unknown" in modalities:
-            modalities |= {"CT", "MR"}
+
+        def is_shown(info: SeriesInfo) -> bool:
+            is_for_template = len(plans) < len(models) and info.modality in ("CT", "MR")
+            return is_for_template or any(is_shown_for(plan, info) for plan in plans)
+
+        store: SeriesStore
         if is_url(self.studies):
-            return PacsStore(self.studies, modalities, self.options["store"], copies, models)
-        folder = Path(self.studies)
-        if any(format_of(path) not in (None, "pictures") for path in folder.iterdir()):
-            return FolderStore(folder, models)
-        items = [item for item in find_inputs(folder) if item.series and item.series.info.modality in modalities]
-        return DicomFolderStore(folder, items, copies, models) if items else FolderStore(folder, models)
+            found, store = [], PacsStore(self.studies, is_shown, self.options["store"], copies, models)
+        else:
+            folder = Path(self.studies)
+            has_image_files = any(format_of(path) not in (None, "pictures") for path in folder.iterdir())
+            found = [] if has_image_files else find_inputs(folder)
+            items = [item for item in found if item.series and is_shown(item.series.info)]
+            if not items:
+                return FolderStore(folder, models)
+            store = DicomFolderStore(folder, items, copies, models)
+        channel_scans = ChannelScans(store, found)
+        for served in models:
+            if served.current.is_trained and served.current.plan().series:
+                served.find_channels = channel_scans
+        return store
 
     def init_infers(self) -> dict[str, Inference]:
         """Run, for each model."""

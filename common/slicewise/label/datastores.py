@@ -77,7 +77,7 @@ class FolderStore(LocalDatastore):
             return super().save_label(image_id, label_filename, label_tag, label_info)
 
         labels = named(labels, label_info, self.models, may_be_from_run=True)
-        reviewed = review(labels, scan, self.models, self.nested())
+        reviewed = review(labels, Path(image), self.models, self.nested())
         self._raise_new_doubts(image_id, [*self._strangers(labels), *reviewed.swaps])
         info = label_info | {
             "checked": reviewed.was_checked,

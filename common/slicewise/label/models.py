@@ -2,12 +2,13 @@
 
 import copy
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from slicewise.inference.mask import Mask
 from slicewise.inference.model import Model, load
+from slicewise.plan.plan import Plan
 from slicewise.store.bundle import Bundle
 from slicewise_data.core.anatomy import Colour, colour_of
 from slicewise_data.core.errors import UsageError
@@ -25,6 +26,8 @@ class ServedModel:
     # A user's own trained bundle learns in place. A template or a shipped bundle learns in a new folder.
     home: Bundle
     labels: dict[int, str]
+    # From the file of a series that is shown to one with all the channels that a plan takes.
+    find_channels: Callable[[Path, Plan], Path] | None = None
     _loaded: tuple[str, Model] | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -79,13 +82,17 @@ class ServedModel:
         aliases = {value: traits.aliases for value, traits in self.traits.items()}
         return match_names(names, self.labels, aliases)
 
+    def scan_for(self, image: Path) -> Path:
+        """The file that the model takes for a scan that is shown."""
+        return self.find_channels(image, self.current.plan()) if self.find_channels else image
+
     def segment(self, scan: Path | Volume, min_confidence: float | None = None) -> Mask:
         """The newest weights' mask, in the model's own values. By default, the model's own limit applies."""
         # Requests run side by side, each with a threshold of its own. The copy shares the compiled network.
         model = copy.copy(self.model())
         if min_confidence is not None:
             model.min_confidence = min_confidence
-        return model.segment(scan)
+        return model.segment(self.scan_for(scan) if isinstance(scan, Path) else scan)
 
     def model(self) -> Model:
         """The loaded model. Training runs in another process, so its new weights are noticed by their file."""

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from slicewise.label.flattening import Overlaps
 from slicewise.label.models import ServedModel
 from slicewise_data.core.errors import InputError, NotApplicableError
 from slicewise_data.core.structures import Structures
-from slicewise_data.core.volume import Volume
 
 # By Dice: two masks from the first on are of one structure, and two below the second are not.
 _SAME_PLACE, _OTHER_PLACE = 0.5, 0.2
@@ -25,9 +25,7 @@ class Review:
     was_checked: bool = False
 
 
-def review(
-    labels: Structures, scan: Volume, models: Sequence[ServedModel], nested: Collection[Sequence[str]]
-) -> Review:
+def review(labels: Structures, scan: Path, models: Sequence[ServedModel], nested: Collection[Sequence[str]]) -> Review:
     """Check named `labels` on the grid of `scan`, and restore what flattening hid. See `Overlaps` for `nested`."""
     result, overlaps = Review(labels), Overlaps(nested)
     for served in models:

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -77,6 +77,10 @@ class SeriesStore(FolderStore, ABC):
         """The store's records of the source's scans."""
         content, own = super().json(), set(self.list_images())
         return content | {"objects": {image: entry for image, entry in content["objects"].items() if image in own}}
+
+    def series_of(self, image_id: str) -> Input | None:
+        """The series that a scan is a copy of; None for one that was uploaded."""
+        return self._offered().get(image_id)
 
     def patient_of(self, image_id: str) -> str:
         """The PatientID. Where an anonymiser has emptied it, the study stands for the patient."""
@@ -196,9 +200,9 @@ class PacsStore(SeriesStore):
     """A DICOMweb server, whose RTSTRUCTs and SEGs count as saved labels. With `store`, new ones go to it as SEG."""
 
     def __init__(
-        self, url: str, modalities: set[str], store: bool, folder: Path, models: Sequence[ServedModel]
+        self, url: str, is_shown: Callable[[SeriesInfo], bool], store: bool, folder: Path, models: Sequence[ServedModel]
     ) -> None:
-        self.pacs, self.modalities, self.store = Pacs(url), modalities, store
+        self.pacs, self.is_shown, self.store = Pacs(url), is_shown, store
         self._items: dict[str, Input] = {}
         self._next_query = 0.0
         # By patient: the series that they had when this process last read their labels.
@@ -275,7 +279,7 @@ class PacsStore(SeriesStore):
     def _query(self, listed: list[SeriesInfo]) -> dict[str, Input]:
         items = []
         for info in listed:
-            if info.modality in self.modalities:
+            if self.is_shown(info):
                 version = digest(self._source, info.study_uid, info.patient_id)
                 items.append(Input(info.uid, safe_name(info.uid), "the server", info=info, version=version))
         return self._by_image_id(items)

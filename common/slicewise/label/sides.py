@@ -106,6 +106,7 @@ class Sides:
             return True
         if not self._learnt.scans or (image in self._is_held_out and not self._is_new_model):
             return False
-        plan, volume = self.served.current.plan(), formats.read_volume(Path(self.store.get_image_uri(image)))
+        plan = self.served.current.plan()
+        volume = formats.read_volume(self.served.scan_for(Path(self.store.get_image_uri(image))))
         scan = signature(ModelGrid.of(volume, plan).image(volume, plan)[..., 0])
         return any(are_alike(scan, other) for other in self._learnt.scans)

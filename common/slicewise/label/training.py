@@ -18,7 +18,7 @@ from slicewise.label.review import review
 from slicewise.label.sides import Sides
 from slicewise.training.publish import work_folder
 from slicewise_data import formats
-from slicewise_data.core.errors import InputError, describe
+from slicewise_data.core.errors import InputError, NotApplicableError, describe
 from slicewise_data.core.files import digest, read_json, stamp, write_json
 
 _log = logging.getLogger(__name__)
@@ -88,11 +88,12 @@ class Training(TrainTask):
         nested = sorted(store.nested())
         for image in sorted(store.get_labeled_images()):
             try:
+                scan = self.served.scan_for(Path(store.get_image_uri(image)))
                 label = self._label_to_learn(store, image, nested)
-            except InputError as error:
+            except (InputError, NotApplicableError) as error:
                 left_out[image] = describe(error)
             else:
-                pairs[image] = {"image": store.get_image_uri(image), "label": str(label)}
+                pairs[image] = {"image": str(scan), "label": str(label)}
         for stale in set(self.work.glob("labels/*")) - {Path(pair["label"]) for pair in pairs.values()}:
             stale.unlink()
         return pairs, left_out
@@ -105,11 +106,11 @@ class Training(TrainTask):
         path = self.work / "labels" / f"{version}.seg.nrrd"
         if path.exists():
             return path
-        scan, labels = store.read(image)
+        labels = store.read(image)[1]
         if info.get("checked"):
             labels = Overlaps(nested).restored(labels)
         else:
-            reviewed = review(labels, scan, [served], nested)
+            reviewed = review(labels, Path(store.get_image_uri(image)), [served], nested)
             if reviewed.swaps:
                 raise InputError(f"{'; '.join(reviewed.swaps)}. Correct it, or submit it to keep it as it is")
             # An RTSTRUCT or a SEG was never flattened.

@@ -83,6 +83,12 @@ class Pacs:
                 cause = str(error)
         raise InputError(f"cannot fetch the series: {cause}")
 
+    def fetch_each(self, series: Sequence[SeriesInfo], folder: Path) -> None:
+        """Download several series, each into a folder of its own within `folder`."""
+        for number, info in enumerate(series):
+            (folder / str(number)).mkdir()
+            self.fetch(info, len(self.instance_uids(info)), folder / str(number))
+
     def store(self, path: Path) -> bool:
         """Send an object unless the server has that very instance, and say whether it was sent."""
         dataset = pydicom.dcmread(path)
