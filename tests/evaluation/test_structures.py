@@ -3,11 +3,11 @@
 import csv
 import html
 import json
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from browser import listing
 from support import BRIEF, reoriented, rows, save_nifti, slicewise, small_case
 
 from slicewise_data.core.structures import Traits
@@ -66,10 +66,9 @@ def test_check_joins_spellings_leaves_the_couch_out_and_says_so(clinic, tmp_path
     ]
     assert "Taken as Kidney_L: Lt Kidney." in out and "couches or markers: CouchSurface." in out
     assert "No problems found." not in out
-    last_row = re.search(r"<tr><td>p2</td>(.*)</tr>", (tmp_path / "check.html").read_text("utf-8"))[1]
-    *_, liver, margin = re.findall(r">([^<]+)</td>", last_row)
+    patient, *_, liver, margin, _, _ = listing(tmp_path / "check.html")["lines"][-1]["cells"]
     labels = small_case(2)[1]
-    assert (float(liver), margin) == (round(labels[1].sum() * labels.voxel_ml), "\N{EN DASH}")
+    assert (patient, round(liver), margin) == ("p2", round(labels[1].sum() * labels.voxel_ml), None)
 
 
 def test_an_edited_table_is_kept_and_takes_effect_in_training(clinic, tmp_path):

@@ -9,9 +9,10 @@ import subprocess
 import sys
 import time
 
+import browser
 import numpy as np
 import pytest
-from support import dice, edit, rows, save_nifti, slicewise, tool, voxels, write_study
+from support import dice, edit, rows, save_nifti, slicewise, voxels, write_study
 
 from slicewise_data.core.files import exclusive
 from slicewise_data.datasets import phantom
@@ -56,8 +57,7 @@ def test_bad_and_foreign_studies_do_not_stop_the_rest(model, source, out):
     (source / "broken.nii.gz").write_bytes(b"\x1f\x8b no")
     segment(model, source, out).refused("2 done, 1 skipped, 2 failed", status=1)
     assert [row["reason"] for row in rows(out) if row["status"] == "skipped"] == ["it is MR, but the model is for CT"]
-    page = (out / "report.html").read_text()
-    assert page.rindex(">failed<") < page.index(">done<") and page.count("<img") == 2
+    assert browser.viewable(out / "report.html") == 2
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -71,8 +71,8 @@ def test_tags_stay_text_and_names_stay_out(model, tmp_path, out):
     assert {path.name for path in tmp_path.iterdir()} == {"in", "out"} and not (tmp_path.parent / "up").exists()
     assert rows(out)[0]["description"].startswith("'=1+1")
     page = (out / "report.html").read_text()
-    assert "<script>" not in page and "&lt;script&gt;" in page
-    for text in (page.partition("<img")[0], (out / "results.csv").read_text()):
+    assert "<script>" not in page and "<script>" in browser.listing(out / "report.html")["lines"][0]["title"]
+    for text in (page, (out / "results.csv").read_text()):
         assert not any(word in text.lower() for word in ("müller", "erika", "1964"))
     import pydicom
 
@@ -162,24 +162,3 @@ def test_second_run_in_one_folder_is_refused(model, export, out):
     (out / ".slicewise-segment").mkdir(parents=True)
     with exclusive(out / ".slicewise-segment"):
         segment(model, export, out).refused("another slicewise run")
-
-
-def test_report_renders_in_a_browser(model, export, out, tmp_path):
-    from PIL import Image
-
-    from slicewise_data.core.anatomy import colour_of
-
-    segment(model, export, out).succeeded()
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0) + [
-        "--window-size=1200,500",
-        f"--screenshot={tmp_path / 'page.png'}",
-    ]
-    subprocess.run(
-        [tool("chromium"), *flags, (out / "report.html").as_uri()], check=True, capture_output=True, timeout=120
-    )
-    axial = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)[:, :275]
-    liver, spleen = (np.nonzero(np.abs(axial - colour_of(value)).max(axis=2) < 90)[1] for value in (1, 2))
-    # The patient's right is on the viewer's left.
-    assert len(liver) > 10 and len(spleen) > 10 and np.median(liver) < np.median(spleen)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from browser import listing, viewable
 from stand_ins import replace_network
 from support import rows, save_nifti, slicewise, voxels, write_study
 
@@ -106,7 +107,7 @@ def test_a_scan_that_is_turned_down_has_no_mask_and_loses_none(segment, study, o
     assert len(calls) == 1 and all(name.startswith("earlier/") for name in contents(out))
     assert set(results.values()) < set(contents(out).values())
     assert rows(next(out.glob("earlier/*.csv")))[0]["status"] == "done"
-    assert "<img" not in (out / "report.html").read_text()
+    assert not viewable(out / "report.html")
 
 
 def test_further_formats_add_to_a_result(segment, study, out):
@@ -246,8 +247,8 @@ def test_confidence_and_overlapping_structures(segment, model, study, out, tmp_p
     for folder in (out / series["output"] / "structures", out / "a/x.structures"):
         assert sorted(voxels(path).sum() for path in folder.iterdir()) == [0, 32, 256]
         assert voxels(folder / "liver.nii.gz").sum() == 32
-    page = (out / "report.html").read_text("utf-8")
-    assert page.index("confidence 0.61") < page.index("confidence 0.90") and "#010203" in page and ">0.95<" in page
+    first, second = listing(out / "report.html")["lines"]
+    assert 0.612 in first["cells"] and 0.9 in second["cells"] and {"#010203", 0.95} < set(first["structures"][0])
 
 
 def test_a_model_of_other_structures_replaces_no_result(segment, model, study, out, tmp_path):

@@ -2,6 +2,7 @@ import shutil
 import sys
 from contextlib import ExitStack
 
+from browser import viewable
 from servers import free_port, running, wait_until
 from support import rows, slicewise, write_study
 
@@ -43,5 +44,5 @@ def test_every_study_is_done_once_although_a_worker_is_killed(model, export, tmp
         finished = {path: path.stat().st_mtime_ns for path in records}
         assert client.wait(200) == 0
     assert 3 <= len(finished) < 12 and all(path.stat().st_mtime_ns == time for path, time in finished.items())
-    assert rows(out) == rows(tmp_path / "alone") and (out / "report.html").read_text().count("<img") == 12
+    assert rows(out) == rows(tmp_path / "alone") and viewable(out / "report.html") == 12
     assert [log.read_text().count("loading its model") for log in logs] == [1, 1]

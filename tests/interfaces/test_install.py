@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from browser import viewable
 from packaging.specifiers import SpecifierSet
 from support import Result, dice, python, rows, voxels
 
@@ -63,7 +64,7 @@ def test_demo_trains_and_segments_and_uses_no_network(wheel, tmp_path):
     installed(wheel, "without-compiler.txt", tmp_path)("demo").succeeded()
     assert all(float(row["dice"]) > 0.8 for row in rows(tmp_path / "slicewise_demo/summary.csv"))
     page = (tmp_path / "slicewise_demo/report.html").read_text()
-    assert "synthetic" in page and page.count("<img") == 3
+    assert "synthetic" in page and viewable(tmp_path / "slicewise_demo/report.html") == 3
 
 
 def test_exported_model_segments_where_there_is_no_torch(wheel, model, exported, export, tmp_path):

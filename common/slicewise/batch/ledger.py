@@ -38,6 +38,7 @@ class Record:
     name: str = ""
     origin: str = ""
     part: str = ""
+    modality: str = ""
     folders: list[str] = field(default_factory=list)
     root: str = ""
     below_root: str = ""
@@ -90,8 +91,8 @@ class Entry:
 
     @property
     def preview(self) -> Path:
-        """The result's picture for the report."""
-        return self.path.with_suffix(".jpg")
+        """The result's slices for the report's viewer."""
+        return self.path.with_suffix(".js")
 
     @property
     def is_intact(self) -> bool:

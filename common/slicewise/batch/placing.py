@@ -52,6 +52,7 @@ def seen_as(record: Record, item: Input) -> Record:
     name = record.name if record.name.endswith(f"/{item.name}") else item.name
     is_stray = not item.info and not item.files
     record = replace(record, key=item.key, name=name, origin=item.origin, part=item.part, is_stray=is_stray)
+    record.modality = item.info.modality if item.info else ""
     if item.search is None:
         return replace(record, folders=[], root="", below_root="")
     path, root = Path(item.location), item.search.root

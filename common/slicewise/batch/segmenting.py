@@ -18,7 +18,8 @@ from slicewise.inference import segmenter
 from slicewise.inference.mask import Mask
 from slicewise.inference.model import Model
 from slicewise.inference.probability_maps import ProbabilityMaps
-from slicewise.reports.overlays import three_planes
+from slicewise.reports.scene import Scene
+from slicewise.reports.slices import as_script, named, slices_of
 from slicewise_data.core.errors import NotApplicableError, unknown_name
 from slicewise_data.core.files import atomic_path, digest
 from slicewise_data.core.text import as_list
@@ -122,7 +123,7 @@ class Segmenting(Task):
         work.failure = joined(*refusals) if len(refusals) == len(writers) else joined(*failures)
         work.notes += refusals
         try:
-            work.preview = three_planes(volume, mask)
+            work.preview = as_script(named(slices_of(Scene(volume, mask)), mask.names))
         except Exception as error:
             work.notes.append(f"the report has no picture of it: {cause_of(error, work.input)}")
         work.colours = {name: list(self.model.plan.colour_of(value)) for value, name in mask.names.items()}

@@ -32,7 +32,7 @@ class Work:
     notes: list[str] = field(default_factory=list)
     # Why the input counts as failed although some of its files were written.
     failure: str = ""
-    # For the report: a JPEG, and each structure's colour by name.
+    # For the report: the viewer's slices, and each structure's colour by name.
     preview: bytes | None = None
     colours: dict[str, Any] = field(default_factory=dict)
     row: Row | None = None

@@ -11,7 +11,8 @@ from slicewise.evaluation.predictions import Prediction, Predictions
 from slicewise.inference.probability_maps import Pairs
 from slicewise.metrics.pairs import pair_of
 from slicewise.metrics.scores import score_structure
-from slicewise.reports.overlays import body_outlines, painted, panels_of
+from slicewise.reports.scene import Scene
+from slicewise.reports.slices import Slices, named, slices_of
 from slicewise_data.core.errors import SlicewiseError, describe
 from slicewise_data.core.structures import Structures
 from slicewise_data.datasets import Case
@@ -32,7 +33,7 @@ class CaseScores:
     rows: list[dict[str, Any]] = field(default_factory=list)
     # Why it has no mask.
     error: str = ""
-    picture: bytes | None = None
+    slices: Slices | None = None
     # On how it was scored, and on how its mask was read.
     notes: list[str] = field(default_factory=list)
     mask_notes: list[str] = field(default_factory=list)
@@ -55,8 +56,13 @@ class CaseScores:
         return not self.error, 1.0 if self.dice is None else self.dice
 
 
-def score_case(case: Case, predictions: Predictions, scored: Scored, tolerance: float) -> CaseScores:
-    """Score each structure that is drawn in the case. Without a usable mask, all of them count as missed."""
+def score_case(
+    case: Case, predictions: Predictions, scored: Scored, tolerance: float, to_beat: CaseScores | None = None
+) -> CaseScores:
+    """Score each structure that is drawn in the case. Without a usable mask, all of them count as missed.
+
+    The case gets slices for the viewer unless it does at least as well as `to_beat`.
+    """
     image, truth = read_as(case, scored.labels, scored.traits)
     scores = CaseScores(case.name)
     try:
@@ -76,13 +82,15 @@ def score_case(case: Case, predictions: Predictions, scored: Scored, tolerance: 
         )
         confidence = prediction.confidences.get(mask.names.get(own_values.get(value, 0), ""))
         figures["confidence"] = None if confidence is None else round(confidence, 3)
+        if image.space != "patient":
+            figures["volume_error_ml"] = None
         rows[value] = {"case": case.name, "structure": scored.labels[value], **figures}
     scores.rows = [rows[value] for value in sorted(rows)]
     if not scores.error:
         _describe_matching(scores, rows, truth, prediction, own_values, scored)
-    shown = {own: value for value, own in own_values.items() if value in rows}
-    panels = [panel.renumbered(shown) for panel in panels_of(image, mask, reference=truth)]
-    scores.picture = painted(panels, scored.colour_of, body_outlines(truth))
+    if to_beat is None or scores.rank < to_beat.rank:
+        names = {own: scored.labels[value] for value, own in own_values.items() if value in rows}
+        scores.slices = named(slices_of(Scene(image, mask, truth)), names, truth.names)
     return scores
 
 

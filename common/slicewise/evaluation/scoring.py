@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from tqdm import tqdm
 from slicewise.evaluation.cases import CaseScores, score_case
 from slicewise.evaluation.matching import Scored
 from slicewise.evaluation.predictions import ModelPredictions, Predictions
+from slicewise.evaluation.report import WORST_SHOWN, evaluation_page
 from slicewise.metrics.scores import METRICS, bootstrap
-from slicewise.reports.pages import render
+from slicewise.reports.results import Table
 from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.core.files import write_csv, write_text
 from slicewise_data.datasets import Dataset
@@ -22,16 +23,19 @@ from slicewise_data.datasets.remarks import grouped
 from slicewise_data.datasets.survey import survey
 
 _log = logging.getLogger(__name__)
-_WORST_SHOWN = 12
+_PRINTED = ("structure", "cases", "missed", "dice", "dice_low", "dice_high", "hd95_mm", "volume_error_percent")
 _COLUMNS = list(dict.fromkeys(["case", "structure", "outcome", "dice", "confidence", *METRICS]))
 
 
-@dataclass
-class Evaluation:
-    """The scores of each case, and a row of summary.csv for each structure."""
+class Evaluation(Table):
+    """The rows of summary.csv, one for each structure. `scores` is the table of scores.csv, with each case's own."""
 
-    cases: list[CaseScores]
-    summary: list[dict[str, Any]]
+    def __init__(self, cases: list[CaseScores], summary: list[dict[str, Any]], notes: Sequence[str] = ()) -> None:
+        super().__init__(summary, shown=_PRINTED, notes=notes)
+        self.cases, self.summary = cases, self.rows
+        self.heading = f"Mean Dice {self.mean_dice or 0:.3f} over {len(cases)} case(s)."
+        rows = ({column: row[column] for column in _COLUMNS} for case in cases for row in case.rows)
+        self.scores = Table(rows, shown=("case", "structure", "outcome", "dice", "hd95_mm", "volume_error_percent"))
 
     @property
     def mean_dice(self) -> float | None:
@@ -65,33 +69,32 @@ def evaluate(
     cases: list[CaseScores] = []
     shown: list[CaseScores] = []
     for case in tqdm(dataset.cases, "Scoring", leave=False, disable=None):
-        cases.append(score_case(case, predictions, scored, tolerance))
+        best_shown = shown[-1] if len(shown) == WORST_SHOWN else None
+        cases.append(score_case(case, predictions, scored, tolerance, best_shown))
         shown = sorted([*shown, cases[-1]], key=lambda scores: scores.rank)
-        if len(shown) > _WORST_SHOWN:
-            shown.pop().picture = None
+        if len(shown) > WORST_SHOWN:
+            shown.pop().slices = None
     scored.refuse_other_numbering(
         Counter(pair for case in cases for pair in case.suspects), Counter(v for case in cases for v in case.drawn)
     )
     unknown = _drop_unknown(cases, scored)
     rows = [row for case in cases for row in case.rows]
     names = [name for name in scored.labels.values() if name not in unknown]
-    result = Evaluation(cases, [_summary(name, [row for row in rows if row["structure"] == name]) for name in names])
+    summary = [_summary(name, [row for row in rows if row["structure"] == name]) for name in names]
     notes = [*surveyed.notes(missing="background"), *_notes(cases, [*scored.left_out, *unknown])]
+    result = Evaluation(cases, summary, [notice, *notes] if notice else notes)
     write_csv(output / "scores.csv", _COLUMNS, map(_rounded, rows))
-    write_csv(output / "summary.csv", list(result.summary[0]), map(_rounded, result.summary))
-    page = render(
-        "evaluation.html",
+    write_csv(output / "summary.csv", result.columns, map(_rounded, summary))
+    page = evaluation_page(
+        cases,
+        {name: scored.colour_of(value) for value, name in scored.labels.items() if name in names},
+        next(iter(surveyed.readings.values())).space,
         subject=predictions.subject,
         notice=notice,
         notes=notes,
         mean_dice=result.mean_dice,
-        case_count=len(cases),
-        summary=result.summary,
-        metrics=METRICS,
-        colours={name: scored.colour_of(value) for value, name in scored.labels.items()},
-        worst=shown,
+        summary=summary,
         tolerance=f"{tolerance:g}",
-        unit="mm" if next(iter(surveyed.readings.values())).space == "patient" else "pixels",
     )
     write_text(output / "report.html", page)
     for note in notes:

@@ -10,16 +10,19 @@ from scipy.spatial import KDTree
 
 from slicewise_data.core.boxes import Box, whole
 
-METRICS = {
-    "dice": "Dice",
-    "iou": "IoU",
-    "hd95_mm": "HD95",
-    "surface_dice": "Surface Dice",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "accuracy": "Accuracy",
-    "auc": "AUC",
-}
+METRICS = (
+    "dice",
+    "iou",
+    "hd95_mm",
+    "surface_dice",
+    "sensitivity",
+    "specificity",
+    "accuracy",
+    "auc",
+    "volume_error_ml",
+    "volume_error_percent",
+    "absolute_volume_error_percent",
+)
 _RESAMPLES, _AT_ONCE = 2000, 100
 _AUC_BINS = 2**16
 
@@ -64,7 +67,11 @@ def score_structure(
             "iou": both / either,
             "hd95_mm": diagonal,
             "surface_dice": 0.0,
+            "volume_error_ml": float((predicted - drawn) * np.prod(spacing) / 1000),
         }
+    if drawn:
+        error = float(100 * (predicted - drawn) / drawn)
+        scores |= {"volume_error_percent": error, "absolute_volume_error_percent": abs(error)}
     if drawn and predicted:
         there, back = _surface_distances(truth, guess, spacing, np.flatnonzero(is_long))
         scores["hd95_mm"] = float(max(np.percentile(there, 95), np.percentile(back, 95)))

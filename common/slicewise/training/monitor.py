@@ -1,6 +1,5 @@
 """Showing a run: a progress bar, TensorBoard curves with overlays, and a file that other programs can poll."""
 
-import logging
 import math
 import time
 from pathlib import Path
@@ -8,13 +7,12 @@ from pathlib import Path
 import numpy as np
 from ignite.engine import Events
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
+from slicewise.training.progress_line import ProgressLine
 from slicewise.training.selection import WeightSelection
 from slicewise.training.validation import Scores
 from slicewise_data.core.files import write_json
 
-_log = logging.getLogger(__name__)
 _CURVE_EVERY = 10
 _SECONDS_BETWEEN_UPDATES = 2
 
@@ -27,18 +25,13 @@ class Monitor:
         self.best_dice = selection.best_dice
         self._measure = "score"
         self._curves = SummaryWriter(folder / "tensorboard" / time.strftime("%Y%m%d-%H%M%S"))
-        layout = "Training {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
-        self._bar = tqdm(
-            total=1.0, initial=self.trainer.progress, bar_format=layout, smoothing=0, disable=None, leave=False
-        )
-        self._began, self._progress_before = time.monotonic(), self.trainer.progress
-        self._updated_at, self._tenths = -math.inf, 0
+        self._line, self._updated_at = ProgressLine(self.trainer.progress), -math.inf
         self.trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         selection.listeners.append(self._after_validation)
 
     def close(self) -> None:
         """Remove the bar, and flush the curves."""
-        self._bar.close()
+        self._line.close()
         self._curves.close()
 
     def _after_step(self) -> None:
@@ -46,19 +39,15 @@ class Monitor:
         if trainer.steps % _CURVE_EVERY == 0:
             self._curves.add_scalar("train/loss", trainer.smooth_loss, trainer.steps)
             self._curves.add_scalar("train/learning_rate", trainer.optimizer.param_groups[0]["lr"], trainer.steps)
-        status = f"step {trainer.steps}, loss {trainer.smooth_loss:.3f}"
-        status += f", best {self._measure} {self.best_dice:.3f}" if self.best_dice else ""
-        tenths = int(10 * trainer.progress)
-        if not self._bar.disable:
-            self._bar.set_postfix_str(status, refresh=False)
-            self._bar.update(max(min(trainer.progress, 1 - 1e-9) - self._bar.n, 0))
-        elif tenths > self._tenths:
-            self._tenths = tenths
-            left = (now - self._began) * (1 - trainer.progress) / max(trainer.progress - self._progress_before, 1e-9)
-            _log.info("Training %3d%%, %s left, %s", 10 * tenths, tqdm.format_interval(left), status)
+        self._show()
         if now - self._updated_at > _SECONDS_BETWEEN_UPDATES:
             self._updated_at = now
             self._write_progress()
+
+    def _show(self) -> None:
+        status = f"step {self.trainer.steps}, loss {self.trainer.smooth_loss:.3f}"
+        status += f", best {self._measure} {self.best_dice:.3f}" if self.best_dice else ""
+        self._line.show(self.trainer.progress, status)
 
     def _after_validation(self, scores: Scores) -> None:
         from slicewise.reports.overlays import outlined, to_grey
