@@ -149,7 +149,7 @@ def test_a_row_says_that_its_result_was_taken_away(segment, tmp_path, out):
         ("slicewise_data.dicom.seg_writer.write_seg", "seg"),
         ("slicewise_data.dicom.rtstruct_writer.write_rtstruct", "rtstruct"),
         ("slicewise.batch.segmenting.Segmenting._write_probabilities", "probabilit"),
-        ("slicewise.batch.segmenting.three_planes", "picture"),
+        ("slicewise.batch.segmenting.slices_of", "picture"),
     ],
 )
 def test_an_output_that_cannot_be_written_costs_no_other(segment, study, out, monkeypatch, writer, lost):

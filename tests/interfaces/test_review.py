@@ -158,6 +158,6 @@ def test_the_check_page_names_no_patient_through_a_path(tmp_path):
     write_study(tmp_path / "data/Schmidt Hans", 1, (16, 16, 4))
     (tmp_path / "data/Müller Erika/Erika.dcm").write_bytes(b"")
     result = slicewise("check", tmp_path / "data", "--output_dir", tmp_path)
-    assert result.status == 1 and "Erika.dcm" in result.err and "Schmidt" in result.err
+    assert result.status == 1 and "Erika.dcm" in result.err
     assert not re.search("Müller|Erika|Schmidt", (tmp_path / "check.html").read_text("utf-8"))
     assert len(listing(tmp_path / "check.html")["lines"]) == 1

@@ -69,7 +69,7 @@ def _line(row: Row, entry: Entry, size_keys: Sequence[str], names_model: bool) -
     return Line(
         [row["status"], *described, row.get("confidence"), *map(row.get, size_keys), row["reason"]],
         title=" · ".join(str(cell) for cell in described if cell),
-        remarks=list(filter(None, [row["reason"], whence, names_model and row.get("model")])),
+        remarks=list(filter(None, [row["reason"], whence, row.get("model") if names_model else None])),
         has_failed=row["status"] == "failed",
         structures=structures,
         slices=entry.preview.relative_to(entry.output).as_posix() if has_slices else None,

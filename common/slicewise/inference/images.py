@@ -9,6 +9,9 @@ import numpy as np
 from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.core.volume import LPS_TO_RAS, Volume
 
+# The other libraries' classes cannot be named without importing them.
+type Scan = str | Path | Volume | Any
+
 _ADVICE = "pass a file, a folder of DICOM, a nibabel, SimpleITK or ITK image, a MetaTensor, or a slicewise.Volume"
 
 

@@ -1,6 +1,7 @@
 """A trained model, ready to segment: the Python API."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from slicewise.inference import segmenter
+from slicewise.inference.images import Scan, volume_from
 from slicewise.inference.mask import Mask
 from slicewise.inference.probability_maps import ProbabilityMaps
 from slicewise.inference.segmenter import Member
@@ -61,12 +63,16 @@ class Model:
         }
         self.trust_config = trust_config
 
-    def segment(self, scan: str | Path | Volume) -> Mask:
-        """The mask of an image file, a folder with one DICOM series or study, or a `Volume`, on its own grid."""
-        volume = as_volume(scan, self.plan.series)
-        return self.finish(self.predict(self.prepare(volume)), volume)
+    def segment(self, scan: Scan) -> Mask:
+        """The mask of a scan, on the scan's own grid.
 
-    def segment_with_probabilities(self, scan: str | Path | Volume) -> tuple[Mask, ProbabilityMaps]:
+        The scan is an image file, a folder with one DICOM series or study, a `Volume`, a nibabel, SimpleITK or ITK
+        image, or a MetaTensor.
+        """
+        volume = as_volume(scan, self.plan.series)
+        return self.finish(self.predict(self.prepare(volume)), volume).ready_to_show(volume)
+
+    def segment_with_probabilities(self, scan: Scan) -> tuple[Mask, ProbabilityMaps]:
         """The mask, and each label value with its probability map. Each map is made when it is asked for."""
         volume = as_volume(scan, self.plan.series)
         maps = ProbabilityMaps(self.plan)
@@ -244,10 +250,12 @@ def load(
     return Model(model, device, precision, flips, any_size, min_confidence, trust_config).load()
 
 
-def as_volume(scan: str | Path | Volume, series: ChannelChoice | None = None) -> Volume:
+def as_volume(scan: Scan, series: ChannelChoice | None = None) -> Volume:
     """The volume in an image file, or in a folder with one DICOM series or with one study of these `series`."""
     if isinstance(scan, Volume):
         return scan
+    if not isinstance(scan, str | os.PathLike):
+        return volume_from(scan)
 
     from slicewise_data.datasets.inputs import read_one
 

@@ -62,7 +62,8 @@ class Scene:
 
     def cut(self, array: np.ndarray, box: Box, axis: int, index: int) -> np.ndarray:
         """One slice of an array's last three axes, as a radiologist expects to see it."""
-        plane = array[(..., *box[:axis], index, *box[axis + 1 :])]
+        where: tuple = (..., *box[:axis], index, *box[axis + 1 :])
+        plane = array[where]
         # Rows run to the front or the head, and columns to the right or the front: a reader expects the opposite.
         return plane if self.space == "picture" else plane[..., ::-1, ::-1]
 
