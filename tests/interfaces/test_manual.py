@@ -36,6 +36,7 @@ def test_commands_run_as_shown(page, model, tmp_path, monkeypatch):
         "MODEL_OR_MASKS": "MODEL",
         "png|npy": "png",
         "a,b": "liver",
+        "T1,T2": "CT",
     }
     for line in commands(page):
         words = [meanings.get(word, word) for word in shlex.split(re.sub(r"[][]", "", line), comments=True)]
