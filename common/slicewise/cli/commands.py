@@ -83,21 +83,31 @@ def run_segment(
     study_date: str | None,
     store: str | None,
     scheduler: str | None,
+    send: str | None,
+    send_tls: bool,
+    aet: str,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    tls_ca: Path | None,
     **runtime: Any,
 ) -> None:
     """`slicewise segment`."""
+    if (send_tls and send is None) or ((tls_cert or tls_key or tls_ca) and not send_tls):
+        raise UsageError("--tls_cert, --tls_key and --tls_ca go with --send_tls, and that goes with --send")
+
     from slicewise.batch.runner import run_batch
-    from slicewise.batch.segmenting import Segmenting, parse_formats, scans_for
+    from slicewise.batch.segmenting import job_of, scans_for
     from slicewise.inference.model import Model
-    from slicewise_data.datasets.inputs import Selection
 
     model = Model(models, **runtime)
-    if formats is None:
-        formats = model.stored_option("formats") or "nifti,seg,rtstruct"
-    task = Segmenting(output_dir.resolve(), model, parse_formats(formats))
-    descriptions = model.stored_option("series_description") if series_description is None else series_description
-    uids = model.stored_option("series_uid") if series_uid is None else series_uid
-    selection = Selection(as_list(descriptions), as_list(uids))
+    task, selection = job_of(model, output_dir.resolve(), formats, series_description, series_uid)
+    if send is not None:
+        from slicewise.node.network import Certificates
+        from slicewise.node.sending import Courier, SegmentingAndSending
+
+        tls = Certificates(tls_cert, tls_key, tls_ca).for_sending() if send_tls else None
+        courier = Courier(send, aet, tls, task.output, task.formats)
+        task = SegmentingAndSending(task.output, model, task.formats, courier=courier)
     units: list[Any]
     if is_url(source):
         from slicewise.batch.remote import find_remote_series, run_remote_batch
@@ -113,6 +123,13 @@ def run_segment(
 
         run = partial(run_on_cluster, address=scheduler)
     run(task, units)
+
+
+def run_listen(**options: Any) -> None:
+    """`slicewise listen`."""
+    from slicewise.cli.listening import run_node
+
+    run_node(**options)
 
 
 def run_evaluate(models: list[str], dataset_dir: Path, output_dir: Path, **options: Any) -> None:

@@ -123,18 +123,15 @@ def make_parser() -> argparse.ArgumentParser:
     segment = command("segment", "segment every scan in a file, folder, zip or DICOMweb server")
     segment.add_argument("models", metavar="MODEL", nargs="+", help="a trained bundle; several make an ensemble")
     segment.add_argument("source", metavar="INPUT")
-    segment.add_argument("--formats", help="of nifti, seg, rtstruct and probabilities; by default the first three")
+    _add_results(segment)
     _add_filters(segment)
     segment.add_argument("--study_uid", help="from a server: only these StudyInstanceUIDs, separated by commas")
     segment.add_argument("--study_date", help="from a server: only this YYYYMMDD, or the range YYYYMMDD-YYYYMMDD")
-    segment.add_argument("--store", help="send these back to the server: seg, rtstruct or both")
+    segment.add_argument("--store", help="send these back to the server: any of seg, rtstruct and sr")
     segment.add_argument("--scheduler", metavar="ADDRESS", help="spread the batch over this Dask scheduler's workers")
-    segment.add_argument(
-        "--min_confidence",
-        type=_share,
-        help="skip a scan whose mask is expected to have a lower Dice; 0 takes every scan",
-    )
     _add_runtime(segment)
+
+    _add_listening(command("listen", "receive series by C-STORE, segment them, and send the results on"))
 
     evaluate = command("evaluate", "score a model, or a folder of masks, against labels")
     evaluate.add_argument("models", metavar="MODEL", nargs="+", help="a trained bundle, several, or a folder of masks")
@@ -169,6 +166,38 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _add_channels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--channels", help="the series of each study that make one scan, as in T1,T2 or CT,PT")
+
+
+def _add_results(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--formats", help="of nifti, seg, rtstruct, sr and probabilities; by default the first three")
+    parser.add_argument(
+        "--min_confidence",
+        type=_share,
+        help="skip a scan whose mask is expected to have a lower Dice; 0 takes every scan",
+    )
+    parser.add_argument("--send", metavar="AET@HOST:PORT", help="send the DICOM results there by C-STORE")
+    parser.add_argument("--send_tls", action="store_true", help="send with TLS")
+    parser.add_argument("--aet", default="SLICEWISE", help="our own AE title; default: %(default)s")
+    parser.add_argument("--tls_cert", type=_path, help="our own certificate, as PEM; `listen` then takes only TLS")
+    parser.add_argument("--tls_key", type=_path, help="its key, unless that is in the same file")
+    parser.add_argument("--tls_ca", type=_path, help="the authority that must have signed the other side's certificate")
+
+
+def _add_listening(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", metavar="MODEL", nargs="+", help="trained bundles; each gets what suits it")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on; default: %(default)s")
+    parser.add_argument("--port", type=int, default=11112, help="default: %(default)s")
+    parser.add_argument("--allow", help="the calling AE titles to take, separated by commas; needed with --host")
+    parser.add_argument("--series_description", help="only series whose description holds one of these")
+    for name, default, what in (
+        ("quiet_seconds", 30, "how long a series must have had no new image"),
+        ("keep_minutes", 60, "how long a finished study's images are kept, in case late slices come"),
+        ("spool_gb", 20, "the most gigabytes of images to hold"),
+    ):
+        parser.add_argument(f"--{name}", type=_positive, default=default, help=f"{what}; default: %(default)s")
+    parser.add_argument("--take_incomplete", action="store_true", help="also segment a series that lacks images")
+    _add_results(parser)
+    _add_runtime(parser)
 
 
 def _add_filters(parser: argparse.ArgumentParser) -> None:
