@@ -33,8 +33,8 @@ def value_of(header: Dataset, key: str | tuple[int, int]) -> Any:
             # Its VR may have to be looked up by its creator.
             return header[element.tag].value
         # The files of a series repeat nearly all their values, so each distinct one is decoded once.
-        encodings = tuple(np.atleast_1d(header.original_character_set).tolist())
-        return _decoded(element._replace(value_tell=0), encodings)
+        stated = header.original_character_set
+        return _decoded(element._replace(value_tell=0), (stated,) if isinstance(stated, str) else tuple(stated))
     except Exception:  # pydicom raises another kind for each VR.
         return None
 

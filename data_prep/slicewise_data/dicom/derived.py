@@ -12,7 +12,7 @@ from pydicom import Dataset, uid
 from slicewise_data.core.boxes import run_starts
 from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.dicom import copied
-from slicewise_data.dicom.attributes import item, text_of
+from slicewise_data.dicom.attributes import text_of
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.uids import is_usable, uid_from, usable
 
@@ -121,14 +121,22 @@ class DerivedMask:
         ]
         return series_uid, uid_from(series_uid, structures)
 
-    def reference(self, number: int) -> Dataset:
-        """An item that refers to one source slice."""
-        frame = self.series.frames[number]
-        instance = usable(frame.sop_uid, "image", self.series.info.uid, frame.source.name)
-        reference = item(ReferencedSOPClassUID=self._source_class, ReferencedSOPInstanceUID=instance)
-        if frame.index is not None:
-            reference.ReferencedFrameNumber = frame.index + 1
-        return reference
+    @cached_property
+    def images(self) -> list[tuple[str, str, int | None]]:
+        """What refers to each source slice: its SOP class and instance, and its frame number if it has one."""
+        return [
+            (
+                self._source_class,
+                usable(frame.sop_uid, "image", self.series.info.uid, frame.source.name),
+                None if frame.index is None else frame.index + 1,
+            )
+            for frame in self.series.frames
+        ]
+
+    @property
+    def instances(self) -> list[tuple[str, str]]:
+        """The SOP class and instance of each source object."""
+        return list(dict.fromkeys(image[:2] for image in self.images))
 
     @cached_property
     def _source_class(self) -> str:

@@ -1,5 +1,6 @@
 """Between masks and polygons. Points are (column, row), and pixel centres lie at whole numbers."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ from slicewise_data.dicom.smoothing import smoothed
 _ON_PATH = 0.02
 # A cut that ran through pixel centres would lose them in some readers.
 _BESIDE_CENTRES = 0.01
+_SLICES_AT_ONCE = 16
 
 
 def outlines(mask: np.ndarray, most_points: int) -> Iterator[np.ndarray]:
@@ -18,26 +20,49 @@ def outlines(mask: np.ndarray, most_points: int) -> Iterator[np.ndarray]:
     Holes are joined to the outline by a cut of no width. Unlike nested contours, which some readers fill,
     this keyhole form means the same to all. A mask that needs a polygon of over `most_points` is cut in two.
     """
+    return iter(next(outlines_of_slices([mask], most_points)))
+
+
+def outlines_of_slices(masks: Iterable[np.ndarray], most_points: int) -> Iterator[list[np.ndarray]]:
+    """The `outlines` of each of several masks of one shape. Smoothing them together is several times quicker."""
+    for group in itertools.batched(masks, _SLICES_AT_ONCE, strict=False):
+        traces = [_traced(mask) for mask in group]
+        staircases = [ring for rings, _ in traces for ring in rings]
+        smooth = iter(smoothed(staircases, group[0].shape) if staircases else ())
+        for mask, (_, parents) in zip(group, traces, strict=True):
+            yield list(_joined(mask, [next(smooth) for _ in parents], parents, most_points))
+
+
+def _traced(mask: np.ndarray) -> tuple[list[np.ndarray], list[int]]:
+    """The rings of pixel corners, and for each the number of the ring in which it is a hole, or -1."""
     import cv2
 
     pixels = np.ascontiguousarray(mask).view(np.uint8)
     left, top, width, height = cv2.boundingRect(pixels)
     if not width:
-        return
+        return [], []
     # OpenCV traces through pixel centres. At twice the size, each of those is nearest to one corner of a pixel.
     doubled = cv2.resize(
         pixels[top : top + height, left : left + width], None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST
     )
     traced, hierarchy = cv2.findContours(doubled, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
     first_corner = np.array([left - 0.5, top - 0.5])
-    rings = smoothed([_without_repeats((ring[:, 0] + 1) // 2) + first_corner for ring in traced], mask.shape)
-    islands: dict[int, list[np.ndarray]] = {number: [] for number, links in enumerate(hierarchy[0]) if links[3] < 0}
-    for ring, links in zip(rings, hierarchy[0], strict=True):
-        if links[3] >= 0:
-            islands[links[3]].append(ring)
+    return [_without_repeats((ring[:, 0] + 1) // 2) + first_corner for ring in traced], hierarchy[0, :, 3].tolist()
+
+
+def _joined(mask: np.ndarray, rings: list[np.ndarray], parents: list[int], most_points: int) -> Iterator[np.ndarray]:
+    """Each island's ring with its holes, or the outlines of the mask's halves if one would be too long."""
+    import cv2
+
+    islands: dict[int, list[np.ndarray]] = {number: [] for number, parent in enumerate(parents) if parent < 0}
+    for ring, parent in zip(rings, parents, strict=True):
+        if parent >= 0:
+            islands[parent].append(ring)
     # Joining a hole takes three more points.
-    longest = max(len(rings[number]) + sum(len(hole) + 3 for hole in holes) for number, holes in islands.items())
-    if longest > most_points:
+    lengths = [len(rings[number]) + sum(len(hole) + 3 for hole in holes) for number, holes in islands.items()]
+    if max(lengths, default=0) > most_points:
+        pixels = np.ascontiguousarray(mask).view(np.uint8)
+        left, top, width, height = cv2.boundingRect(pixels)
         across = height >= width
         first, second = np.split(pixels, [top + height // 2 if across else left + width // 2], axis=0 if across else 1)
         offset = (0, first.shape[0]) if across else (first.shape[1], 0)

@@ -12,8 +12,9 @@ from slicewise_data.core.files import atomic_path
 from slicewise_data.dicom.attributes import item
 from slicewise_data.dicom.copied import fitted
 from slicewise_data.dicom.derived import DerivedMask
+from slicewise_data.dicom.encoding import IMPLICIT
 from slicewise_data.dicom.placement import pixel_to_patient
-from slicewise_data.dicom.polygons import outlines
+from slicewise_data.dicom.polygons import outlines_of_slices
 from slicewise_data.dicom.roi_names import naming, roi_names
 
 # Detached Study Management: retired, but what planning systems expect in a reference to a study.
@@ -30,8 +31,9 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
     context, names = mask.context, mask.names
     # A name that has an ROI type came from a planning system, which must get it back as it was.
     short_names = roi_names(names, of_any_length=[value for value in names if mask.roi_type(value)])
-    references = [mask.reference(number) for number in range(len(mask.series.frames))]
-    series = item(SeriesInstanceUID=mask.source_series_uid, ContourImageSequence=references)
+    references = [IMPLICIT.image(*image) for image in mask.images]
+    series = item(SeriesInstanceUID=mask.source_series_uid)
+    IMPLICIT.add(series, "ContourImageSequence", references)
     study = item(
         ReferencedSOPClassUID=_STUDY_CLASS,
         ReferencedSOPInstanceUID=context.StudyInstanceUID,
@@ -82,31 +84,30 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
         dataset.save_as(partial, enforce_file_format=True)
 
 
-def _roi_contours(mask: DerivedMask, value: int, references: list[Dataset]) -> Dataset:
+def _roi_contours(mask: DerivedMask, value: int, references: list[bytes]) -> Dataset:
     roi = item(ReferencedROINumber=value, ROIDisplayColor=list(mask.labels.colour_of(value)))
     if value not in mask.drawn:
         return roi
-    drawn, contours = mask.drawn[value], []
-    for number in sorted(drawn.slices):
-        frame = mask.series.frames[number]
-        to_patient = pixel_to_patient(frame)
-        farthest = np.abs(frame.position).max() + np.dot(frame.matrix, frame.pixel_spacing)
-        point_bytes = 3 * len(f"-{farthest:.4f}\\")
-        most_points = min(_MOST_POINTS, _LONGEST_CONTOUR_BYTES // point_bytes)
-        for polygon in outlines(mask.layers[drawn.layer][number] == value, most_points):
+    drawn, frames = mask.drawn[value], mask.series.frames
+    farthest = np.abs([frame.position for frame in frames]).max() + np.dot(frames[0].matrix, frames[0].pixel_spacing)
+    most_points = min(_MOST_POINTS, _LONGEST_CONTOUR_BYTES // (3 * len(f"-{farthest:.4f}\\")))
+    numbers, contours = sorted(drawn.slices), []
+    slices = (mask.layers[drawn.layer][number] == value for number in numbers)
+    for number, polygons in zip(numbers, outlines_of_slices(slices, most_points), strict=True):
+        to_patient = pixel_to_patient(frames[number])
+        for polygon in polygons:
             contours.append(_contour(polygon @ to_patient[:3, :2].T + to_patient[:3, 3], references[number]))
-    roi.ContourSequence = contours
+    IMPLICIT.add(roi, "ContourSequence", contours)
     return roi
 
 
-def _contour(points: np.ndarray, reference: Dataset) -> Dataset:
-    contour = item(
-        ContourImageSequence=[reference], ContourGeometricType="CLOSED_PLANAR", NumberOfContourPoints=len(points)
+def _contour(points: np.ndarray, reference: bytes) -> bytes:
+    return (
+        IMPLICIT.sequence("ContourImageSequence", reference)
+        + IMPLICIT.element("ContourGeometricType", b"CLOSED_PLANAR")
+        + IMPLICIT.element("NumberOfContourPoints", b"%d" % len(points))
+        + IMPLICIT.element("ContourData", (b"%.4f\\" * points.size % tuple(points.ravel().tolist()))[:-1])
     )
-    text = (b"%.4f\\" * points.size % tuple(points.ravel().tolist()))[:-1]
-    # Implicit VR writes no type, so ready bytes can stand in for pydicom's slow object per number.
-    contour.add_new("ContourData", "OB", text + b" " * (len(text) % 2))
-    return contour
 
 
 def _observation(mask: DerivedMask, value: int) -> Dataset:

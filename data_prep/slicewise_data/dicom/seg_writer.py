@@ -12,9 +12,6 @@ from pathlib import Path
 import highdicom as hd
 import numpy as np
 from pydicom import Dataset
-from pydicom.datadict import keyword_dict
-from pydicom.filebase import DicomBytesIO
-from pydicom.filewriter import write_dataset
 from pydicom.sr.coding import Code
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian
 from pydicom.valuerep import format_number_as_ds
@@ -26,6 +23,7 @@ from slicewise_data.core.volume import spacing_of
 from slicewise_data.dicom.attributes import item
 from slicewise_data.dicom.copied import UTF_8, fitted, lossy_compression
 from slicewise_data.dicom.derived import DerivedMask, Drawn
+from slicewise_data.dicom.encoding import EXPLICIT
 from slicewise_data.dicom.placement import pixel_to_patient
 from slicewise_data.dicom.roi_types import RT_TARGET, TARGET_CODES, TYPE_PREFIX
 from slicewise_data.dicom.stacks import heights
@@ -57,8 +55,8 @@ def write_seg(mask: DerivedMask, path: Path) -> None:
     with atomic_path(path) as partial, partial.open("wb") as file:
         seg.save_as(file)
         # These two elements have the highest tags, so they follow all others.
-        file.write(_long_header("PerFrameFunctionalGroupsSequence", b"SQ", len(frames)) + frames)
-        file.write(_long_header("PixelData", b"OB", byte_count + byte_count % 2))
+        file.write(frames)
+        file.write(EXPLICIT.header("PixelData", byte_count + byte_count % 2, "OB"))
         _write_bits(file, layers, {value: mask.drawn.get(value, Drawn()) for value in values})
         file.truncate(file.tell() + byte_count % 2)
 
@@ -107,13 +105,11 @@ def _one_frame(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.seg.
     seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = format_number_as_ds(step)
     if "DimensionOrganizationType" in seg:
         del seg.DimensionOrganizationType
-    references = map(mask.reference, range(len(mask.series.frames)))
-    images = {reference.ReferencedSOPInstanceUID: reference for reference in references}
-    for image in images.values():
-        image.pop("ReferencedFrameNumber", None)
-    seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = list(images.values())
+    images = [EXPLICIT.image(*instance) for instance in mask.instances]
+    series = EXPLICIT.element("SeriesInstanceUID", mask.source_series_uid.encode())
+    EXPLICIT.add(seg, "ReferencedSeriesSequence", [EXPLICIT.sequence("ReferencedInstanceSequence", *images) + series])
     if "SourceImageSequence" in seg:
-        seg.SourceImageSequence = list(images.values())
+        EXPLICIT.add(seg, "SourceImageSequence", images)
     return seg
 
 
@@ -158,25 +154,27 @@ def _description(number: int, value: int, mask: DerivedMask) -> hd.seg.SegmentDe
 def _encoded_frames(seg: Dataset, mask: DerivedMask, segments: int) -> bytes:
     """The per-frame groups for all segments, from highdicom's groups for one frame. Frames follow the slices' order."""
     derivation, placement = seg.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0], mask.series.placement
-    method = _encoded(item(DerivationCodeSequence=derivation.DerivationCodeSequence))
+    method = EXPLICIT.dataset(item(DerivationCodeSequence=derivation.DerivationCodeSequence))
     relation = item(
         SpatialLocationsPreserved="NO" if placement.corners.any() else "YES",
         PurposeOfReferenceCodeSequence=derivation.SourceImageSequence[0].PurposeOfReferenceCodeSequence,
     )
-    purpose, by_slice = _encoded(relation), []
-    for number, (frame, (row, column)) in enumerate(zip(mask.series.frames, placement.corners, strict=True)):
-        source = _sequence("SourceImageSequence", _encoded(mask.reference(number)) + purpose)
-        position = _encoded(item(ImagePositionPatient=_decimals(pixel_to_patient(frame)[:3] @ (-column, -row, 0, 1))))
+    purpose, by_slice, sequence = EXPLICIT.dataset(relation), [], EXPLICIT.sequence
+    for image, frame, (row, column) in zip(mask.images, mask.series.frames, placement.corners, strict=True):
+        source = sequence("SourceImageSequence", EXPLICIT.image(*image) + purpose)
+        corner = _decimals(pixel_to_patient(frame)[:3] @ (-column, -row, 0, 1))
+        position = EXPLICIT.element("ImagePositionPatient", "\\".join(corner).encode())
         by_slice.append(
-            (_sequence("DerivationImageSequence", source + method), _sequence("PlanePositionSequence", position))
+            (sequence("DerivationImageSequence", source + method), sequence("PlanePositionSequence", position))
         )
     items = []
     for segment in range(1, segments + 1):
-        identification = _sequence("SegmentIdentificationSequence", _encoded(item(ReferencedSegmentNumber=segment)))
+        reference = EXPLICIT.element("ReferencedSegmentNumber", struct.pack("<H", segment))
+        identification = sequence("SegmentIdentificationSequence", reference)
         for number, (origin, place) in enumerate(by_slice, start=1):
-            indices = struct.pack("<HH2sHII", 0x0020, 0x9157, b"UL", 8, segment, number)
-            items.append(_as_item(origin + _sequence("FrameContentSequence", indices) + place + identification))
-    return b"".join(items)
+            indices = EXPLICIT.element("DimensionIndexValues", struct.pack("<II", segment, number))
+            items.append(origin + sequence("FrameContentSequence", indices) + place + identification)
+    return sequence("PerFrameFunctionalGroupsSequence", *items)
 
 
 def _write_bits(file: io.BufferedWriter, layers: list[np.ndarray], segments: dict[int, Drawn]) -> None:
@@ -194,22 +192,3 @@ def _write_bits(file: io.BufferedWriter, layers: list[np.ndarray], segments: dic
                 # What is skipped reads as zeros, and takes neither time nor disk space.
                 file.seek(size // 8, io.SEEK_CUR)
     file.write(np.packbits(left_over, bitorder="little").data)
-
-
-def _encoded(dataset: Dataset) -> bytes:
-    buffer = DicomBytesIO()
-    buffer.is_little_endian, buffer.is_implicit_VR = True, False
-    write_dataset(buffer, dataset)
-    return buffer.getvalue()
-
-
-def _sequence(keyword: str, only_item: bytes) -> bytes:
-    return _long_header(keyword, b"SQ", len(only_item) + 8) + _as_item(only_item)
-
-
-def _as_item(content: bytes) -> bytes:
-    return struct.pack("<HHI", 0xFFFE, 0xE000, len(content)) + content
-
-
-def _long_header(keyword: str, vr: bytes, length: int) -> bytes:
-    return struct.pack("<HH2sHI", *divmod(keyword_dict[keyword], 0x10000), vr, 0, length)

@@ -62,10 +62,9 @@ def write_sr(mask: DerivedMask, figures: Mapping[int, Figures], path: Path) -> N
         uid_from("device", mask.producer.model_id), name="slicewise", serial_number=fitted(mask.producer.model_id)
     )
     observer = hd.sr.ObservationContext(observer_device_context=hd.sr.ObserverContext(_DEVICE, device))
-    images = {image.ReferencedSOPInstanceUID: image for image in map(mask.reference, range(len(mask.series.frames)))}
     evidence = [
         _stand_in(mask, seg_series, SegmentationStorage, seg_instance),
-        *(_stand_in(mask, mask.source_series_uid, one.ReferencedSOPClassUID, uid) for uid, one in images.items()),
+        *(_stand_in(mask, mask.source_series_uid, *instance) for instance in mask.instances),
     ]
     series_uid = mask.producer.series_uid(mask.series, "SR")
     report = hd.sr.ComprehensiveSR(

@@ -1,5 +1,6 @@
 """Separating the frames of one series into stacks that are each one volume."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,8 +44,13 @@ class Stack:
 
 def normal_of(frame: Frame) -> np.ndarray:
     """The unit vector across a slice, in LPS."""
-    normal = np.cross(frame.orientation[:3], frame.orientation[3:])
-    return normal / np.linalg.norm(normal)
+    return np.array(_normal(frame.orientation))
+
+
+@functools.lru_cache(maxsize=64)
+def _normal(orientation: tuple[float, ...]) -> tuple[float, ...]:
+    normal = np.cross(orientation[:3], orientation[3:])
+    return tuple(normal / np.linalg.norm(normal))
 
 
 def heights(frames: Sequence[Frame]) -> np.ndarray:
