@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pydicom
 import pytest
+from nodes import Node, store
 from servers import Orthanc
 from studies import aligned, sequences, write_mr, write_pet_ct, write_series
 from support import BRIEF, dice, edit, rows, save_nifti, slicewise, unavailable, voxels
@@ -255,3 +256,17 @@ def test_pet_is_learnt_and_measured_in_suv(tmp_path):
 def test_a_name_takes_the_descriptions_that_the_manual_says(name, taken, passed_over):
     choice = ChannelChoice.of(name)
     assert [text for text in (*taken, *passed_over) if choice.fits(0, "MR", text, "DiffusionBValue-800")] == taken
+
+
+def test_a_node_waits_for_all_the_channels_of_a_study(mr_model, tmp_path):
+    t2 = write_mr(tmp_path / "study", UNSEEN)
+    t1 = pydicom.dcmread(tmp_path / "study/t1/0000.dcm").SeriesInstanceUID
+    with Node(tmp_path / "out").up(mr_model, "--min_confidence", 0, "--keep_minutes", 0.001) as node:
+        assert store(node.port, tmp_path / "study/t1")
+        node.row(t1, status="failed", reason="has no series for T2")
+        assert store(node.port, tmp_path / "study/t2")
+        node.row(t2, status="done")
+        node.row(t1, status="skipped", reason="it is the channel T1")
+    expected = api.load(mr_model, min_confidence=0).segment(tmp_path / "study").voxels
+    np.testing.assert_array_equal(voxels(node.output / t2 / "mask.nii.gz"), expected)
+    assert len(rows(node.output)) == 2

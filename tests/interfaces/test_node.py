@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -19,7 +20,8 @@ from servers import Orthanc, free_port, running, wait_until
 from support import rows, slicewise, tool, voxels, write_study
 
 import slicewise as api
-from slicewise.node import spool
+from slicewise.cli.parser import make_parser
+from slicewise.node import spool, worker
 from slicewise_data.datasets import phantom
 
 SMALL = (36, 36, 14)
@@ -150,6 +152,41 @@ def test_a_full_spool_or_disk_refuses_images_and_loses_none(model, node, scan, m
     assert len(node.spooled()) == 14
 
 
+def test_a_study_that_the_node_keeps_dying_on_fails_alone(model, node, scan):
+    (fatal, fatal_files), (sound, sound_files) = scan(1), scan(2)
+    with node.up(model, "--quiet_seconds", 600):
+        assert store(node.port, fatal_files)
+    for number in range(3):
+        # What each death leaves behind.
+        node.spooled()[0].with_name(f".attempt-{number}").touch()
+    with node.up(model, *ANY):
+        assert store(node.port, sound_files)
+        node.row(fatal, status="failed", reason="kept dying")
+        node.row(sound, status="done")
+
+
+def test_a_broken_transfer_or_a_gap_is_waited_for_until_the_series_is_whole(model, node, scan, monkeypatch):
+    monkeypatch.setattr(worker, "_PATIENCE", 1e6)
+    (broken, broken_files), (gap, gap_files), (cropped, cropped_files) = scan(1), scan(2), scan(3)
+    with node.up(model, *ANY):
+        assert store(node.port, broken_files[:9], "--abort") and store(node.port, gap_files[::2])
+        # Series are taken in turn, so this one's result shows that the others have been looked at.
+        assert store(node.port, cropped_files[:9])
+        node.row(cropped, status="done")
+        assert len(rows(node.output)) == 1
+        assert store(node.port, broken_files[9:]) and store(node.port, gap_files[:0:-2])
+        for uid in (broken, gap):
+            node.row(uid, status="done")
+    assert not (node.output / "earlier").exists()
+
+
+def test_an_incomplete_series_is_taken_on_request(model, node, scan):
+    uid, files = scan(1, ImagesInAcquisition=128)
+    with node.up(model, *ANY, "--take_incomplete"):
+        assert store(node.port, files)
+        node.row(uid, status="done")
+
+
 def test_compressed_series_go_to_the_models_that_they_suit(model, node, scan, tmp_path):
     other = shutil.copytree(model, tmp_path / "for_mr")
     plan = other / "configs/plan.json"
@@ -269,3 +306,9 @@ def test_a_port_or_folder_in_use_is_refused(model, node, tmp_path):
     with node.up(model):
         slicewise("listen", model, "--output_dir", tmp_path / "b", "--port", node.port).refused("in use")
         slicewise("listen", model, "--output_dir", node.output, "--port", free_port()).refused("another slicewise run")
+
+
+def test_the_documented_service_has_valid_options():
+    page = (Path(__file__).parents[2] / "docs/dicom-node.md").read_text()
+    (line,) = (line for line in page.splitlines() if line.startswith("ExecStart="))
+    assert make_parser().parse_args(line.split()[1:]).allow

@@ -63,7 +63,7 @@ def listen(
         stack.enter_context(quick_thread_switches())
         stack.callback(_write_tables, folders)
         spool = Spool(state, int(policy.spool_gb * 1e9))
-        outbox = courier and stack.enter_context(Outbox(courier, folders))
+        outbox = stack.enter_context(Outbox(courier, folders)) if courier else None
         worker = Worker(spool, folders, outbox, policy.quiet_seconds, policy.take_incomplete)
         loop = _Loop(worker, stack.enter_context(ThreadPoolExecutor(_WORKERS)), policy)
         stack.enter_context(receiving(door, spool))

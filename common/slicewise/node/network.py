@@ -49,7 +49,8 @@ class Destination:
 class _ServerContext(ssl.SSLContext):
     def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
         # pynetdicom would shake hands in the thread that accepts, where one silent caller holds up all others.
-        return super().wrap_socket(*arguments, **options | {"do_handshake_on_connect": False})
+        options["do_handshake_on_connect"] = False
+        return super().wrap_socket(*arguments, **options)
 
 
 @dataclass(frozen=True)

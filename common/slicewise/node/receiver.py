@@ -11,9 +11,8 @@ from weakref import WeakKeyDictionary
 
 from pydicom import Dataset, uid
 from pydicom.pixels import get_decoder
-from pynetdicom import AE, AllStoragePresentationContexts, Association, evt
+from pynetdicom import AE, AllStoragePresentationContexts, Association, VerificationPresentationContexts, evt
 from pynetdicom.pdu_primitives import A_RELEASE
-from pynetdicom.sop_class import Verification
 
 from slicewise.node.network import checked_port
 from slicewise.node.spool import NoRoomError, Place, Spool
@@ -67,7 +66,7 @@ def receiving(door: Door, spool: Spool) -> Iterator[None]:
     entity.require_calling_aet = list(door.callers)
     entity.maximum_associations, entity.maximum_pdu_size = _MOST_ASSOCIATIONS, _LONGEST_PDU
     entity.network_timeout = _SECONDS_OF_SILENCE
-    entity.add_supported_context(Verification)
+    entity.supported_contexts = VerificationPresentationContexts
     syntaxes = [syntax for syntax in _SYNTAXES if get_decoder(syntax).is_available]
     # An archive sends a study with its reports and screenshots, and gives up if any is turned away.
     for context in AllStoragePresentationContexts:
@@ -108,7 +107,8 @@ class _Handlers:
 
     def on_request(self, event: evt.Event) -> None:
         """A release is noted before it is answered, so the sender's success means that the node knows of it."""
-        if isinstance(event.primitive, A_RELEASE) and event.assoc in self._last:
+        is_release = isinstance(event.primitive, A_RELEASE)  # type: ignore[attr-defined]
+        if is_release and event.assoc in self._last:
             self._spool.end_transfer(self._last[event.assoc])
 
     def _refusal(self, association: Association, error: InputError | OSError) -> Dataset:

@@ -127,7 +127,9 @@ class Courier:
             for syntax in (ExplicitVRLittleEndian, ImplicitVRLittleEndian):
                 entity.add_requested_context(sop_class, syntax)
         try:
-            association = entity.associate(host, port, ae_title=title, tls_args=self._tls and (self._tls, host))
+            association = entity.associate(
+                host, port, ae_title=title, tls_args=(self._tls, host) if self._tls else None
+            )
         except (OSError, UnicodeError) as error:
             raise UnavailableError(f"cannot find the host of {self.destination}") from error
         try:
@@ -164,8 +166,9 @@ class SegmentingAndSending(Segmenting):
                 cause = str(error)
                 if isinstance(error, UnavailableError):
                     self._outage = time.monotonic() + _SECONDS_TAKEN_AS_DOWN, cause
-        row = record.last_row or record.row or {}
-        self.end(work, with_reasons(row, f"it was not sent: {cause}") | {"status": "failed"} if cause else row)
+        work.row = record.last_row or record.row or {}
+        if cause:
+            self.end(work, with_reasons(work.row, f"it was not sent: {cause}") | {"status": "failed"})
 
 
 def _identity(path: Path) -> pydicom.Dataset:

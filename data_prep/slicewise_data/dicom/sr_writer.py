@@ -18,7 +18,7 @@ from slicewise_data.dicom.seg_writer import coded_as, segment_values
 from slicewise_data.dicom.uids import uid_from
 
 _SERIES_NUMBER = 903
-_DEVICE = Code("121007", "DCM", "Device")
+_DEVICE = hd.sr.CodedConcept("121007", "DCM", "Device")
 _IMAGING_PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
 _VOLUME, _MILLILITRE = Code("118565006", "SCT", "Volume"), Code("ml", "UCUM", "milliliter")
 _MEAN = Code("373098007", "SCT", "Mean")
