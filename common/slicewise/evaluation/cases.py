@@ -10,10 +10,15 @@ from slicewise.evaluation.matching import Scored, value_lying_on
 from slicewise.evaluation.predictions import Prediction, Predictions
 from slicewise.inference.probability_maps import Pairs
 from slicewise.metrics.pairs import pair_of
-from slicewise.metrics.scores import score_structure
+from slicewise.metrics.scores import METRICS, dice, outcome_of, score_structure
 from slicewise.reports.scene import Scene
 from slicewise.reports.slices import Slices, named, slices_of
+from slicewise.store.seen import Use
+from slicewise.transforms.grid import IGNORED
+from slicewise_data.core.boxes import relabel
+from slicewise_data.core.drawing import SCORED_ON, drawing_of
 from slicewise_data.core.errors import SlicewiseError, describe
+from slicewise_data.core.orientation import AxisOrder
 from slicewise_data.core.structures import Structures
 from slicewise_data.datasets import Case
 from slicewise_data.datasets.survey import read_as
@@ -44,6 +49,9 @@ class CaseScores:
     drawn: list[int] = field(default_factory=list)
     suspects: list[tuple[int, int]] = field(default_factory=list)
 
+    # What the model used this scan for, if anything.
+    seen_in: Use | None = None
+
     @property
     def dice(self) -> float | None:
         """The mean over the structures."""
@@ -53,7 +61,8 @@ class CaseScores:
     @property
     def rank(self) -> tuple[bool, float]:
         """Sorts the worst case first."""
-        return not self.error, 1.0 if self.dice is None else self.dice
+        scores = [row[key] for row in self.rows for key in ("dice", "agreement") if row[key] is not None]
+        return not self.error, float(np.mean(scores or [1.0]))
 
 
 def score_case(
@@ -74,12 +83,19 @@ def score_case(
     # A file that names its structures may name none of these. A label map has them all, if only as absent.
     if not scored.surveyed.fixed_values and not scored.surveyed.readings[case.name].names:
         truth.names = {}
-    rows = {}
+    rows, drawing, scores.seen_in = {}, drawing_of(truth), prediction.seen_in
+    far = _far_from_strokes(truth) if drawing.coverage == "strokes" else None
     for value, probabilities in _with_probabilities(truth, prediction, own_values):
         box, drawn, found = pair_of(truth, mask, value, own_values, prediction.is_flat)
-        figures = score_structure(
-            drawn, found, image.spacing, tolerance, truth.ignored, probabilities, (box, image.shape)
-        )
+        figures: dict[str, Any] = {"agreement": None, "scored_on": "", "seen_in": scores.seen_in or ""}
+        unknown, coverage = drawing.unknown(truth, value), drawing.coverage_of(value)
+        if coverage == "whole" or unknown is None:
+            figures |= score_structure(
+                drawn, found, image.spacing, tolerance, unknown, probabilities, (box, image.shape)
+            )
+        else:
+            counted = ~unknown[box] if far is None else ~unknown[box] | far[box]
+            figures |= _partial_scores(drawn, found & counted) | {"scored_on": SCORED_ON[coverage]}
         confidence = prediction.confidences.get(mask.names.get(own_values.get(value, 0), ""))
         figures["confidence"] = None if confidence is None else round(confidence, 3)
         if image.space != "patient":
@@ -92,6 +108,20 @@ def score_case(
         names = {own: scored.labels[value] for value, own in own_values.items() if value in rows}
         scores.slices = named(slices_of(Scene(image, mask, truth)), names, truth.names)
     return scores
+
+
+def _far_from_strokes(truth: Structures) -> np.ndarray:
+    """The voxels that no scribbled structure can reach, so that a mask which covers everything does not agree."""
+    from slicewise.transforms.scribbles import with_far_background
+
+    order, numbers = AxisOrder.of(truth.affine, thick_axis_first=True), {v: n for n, v in enumerate(truth.boxes, 1)}
+    strokes = np.where(truth.ignored, np.uint8(IGNORED), relabel(truth.voxels, numbers))  # type: ignore[arg-type]
+    return order.turn_back(with_far_background(order.turn(strokes), order.spacing(truth.affine).tolist())) == 0
+
+
+def _partial_scores(drawn: np.ndarray, found: np.ndarray) -> dict[str, Any]:
+    """Neither the structure's volume nor its surface is known, so only the overlap with what was drawn is scored."""
+    return dict.fromkeys(METRICS) | {"outcome": outcome_of(drawn.any(), found.any()), "agreement": dice(drawn, found)}
 
 
 def _describe_matching(
@@ -113,7 +143,7 @@ def _describe_matching(
         return
     scores.notes.append(_BY_VALUE)
     for value, row in rows.items():
-        other = value_lying_on(truth, value, mask, row["dice"] or 0)
+        other = value_lying_on(truth, value, mask, row["dice"] or row["agreement"] or 0)
         if other and other != own_values.get(value):
             scores.suspects.append((value, other))
 

@@ -14,6 +14,8 @@ import numpy as np
 from slicewise.evaluation.sidecars import Measured, ResultTables
 from slicewise.inference.model import Model
 from slicewise.inference.probability_maps import Pairs
+from slicewise.plan.plan import Plan
+from slicewise.store.seen import Seen, Use
 from slicewise_data import formats
 from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.core.names import match_names
@@ -21,6 +23,7 @@ from slicewise_data.core.regridding import on_grid_of
 from slicewise_data.core.structures import Structures, Traits
 from slicewise_data.core.volume import Volume
 from slicewise_data.datasets import Case
+from slicewise_data.datasets.fingerprint import scan_digest
 from slicewise_data.datasets.masks import read_structure_files
 from slicewise_data.datasets.pairing import NameIndex, named
 
@@ -40,6 +43,8 @@ class Prediction:
     names_are_complete: bool = False
     # Whether its maker gives each voxel to one structure only.
     is_flat: bool = True
+    # What its maker used this very scan for, if that is known.
+    seen_in: Use | None = None
 
 
 class Predictions(Protocol):
@@ -60,11 +65,21 @@ class ModelPredictions:
         self.subject = " + ".join(bundle.root.name for bundle in model.bundles)
         self.model = copy.copy(model)
         self.model.min_confidence = 0
+        self.seen = Seen.of_bundles(model.bundles)
+
+    @property
+    def plan(self) -> Plan:
+        """The model's plan, which names its structures."""
+        return self.model.plan
 
     def of(self, case: Case, image: Volume, labels: Mapping[int, str], traits: Mapping[int, Traits]) -> Prediction:
         """Segment the image."""
         mask, maps = self.model.segment_with_probabilities(image)
-        return Prediction(mask, maps.beside, mask.confidences, names_are_complete=True, is_flat=len(mask.layers) == 1)
+        seen_in = self.seen.use_of(scan_digest(image)) if self.seen else None
+        is_flat = len(mask.layers) == 1
+        return Prediction(
+            mask, maps.beside, mask.confidences, names_are_complete=True, is_flat=is_flat, seen_in=seen_in
+        )
 
 
 class FolderPredictions:

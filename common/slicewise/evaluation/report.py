@@ -16,6 +16,8 @@ def evaluation_page(cases: Sequence[CaseScores], colours: Mapping[str, Colour], 
     """`colours` holds each structure that was scored. The other keywords go to the template."""
     unit = "mm" if space == "patient" else "pixels"
     metrics = _metrics(space, unit)
+    if any("agreement" in row for row in values["summary"]):
+        metrics["agreement"] = Column("Agreement with partial labels", digits=3)
     in_viewer = ("dice", "hd95_mm", "volume_error_percent")
     dice = metrics["dice"]
     listing = Listing(
@@ -54,6 +56,12 @@ def _metrics(space: Space, unit: str) -> dict[str, Column]:
 def _line(case: CaseScores, colours: Mapping[str, Colour], in_viewer: Sequence[str]) -> Line:
     rows = {row["structure"]: row for row in case.rows if row["outcome"] != "absent"}
     failures = [f"{name} {row['outcome']}" for name, row in rows.items() if row["outcome"] != "found"]
+    failures += [
+        f"{name} agrees {row['agreement']:.3f} with {row['scored_on']}"
+        for name, row in rows.items()
+        if row["scored_on"]
+    ]
+    failures += [f"used in {case.seen_in}"] if case.seen_in else []
     remark = case.error or ", ".join(failures)
     dices: list[Cell] = [rows[name]["dice"] if name in rows else None for name in colours]
     return Line(

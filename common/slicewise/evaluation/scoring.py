@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from slicewise.evaluation.cases import CaseScores, score_case
+from slicewise.evaluation.fairness import counted_cases, notices
 from slicewise.evaluation.matching import Scored
 from slicewise.evaluation.predictions import ModelPredictions, Predictions
 from slicewise.evaluation.report import WORST_SHOWN, evaluation_page
@@ -23,8 +24,20 @@ from slicewise_data.datasets.remarks import grouped
 from slicewise_data.datasets.survey import survey
 
 _log = logging.getLogger(__name__)
-_PRINTED = ("structure", "cases", "missed", "dice", "dice_low", "dice_high", "hd95_mm", "volume_error_percent")
-_COLUMNS = list(dict.fromkeys(["case", "structure", "outcome", "dice", "confidence", *METRICS]))
+_PRINTED = (
+    "structure",
+    "cases",
+    "missed",
+    "dice",
+    "dice_low",
+    "dice_high",
+    "hd95_mm",
+    "volume_error_percent",
+    "agreement",
+)
+_COLUMNS = list(
+    dict.fromkeys(["case", "structure", "outcome", "dice", "confidence", *METRICS, "agreement", "scored_on", "seen_in"])
+)
 
 
 class Evaluation(Table):
@@ -33,7 +46,9 @@ class Evaluation(Table):
     def __init__(self, cases: list[CaseScores], summary: list[dict[str, Any]], notes: Sequence[str] = ()) -> None:
         super().__init__(summary, shown=_PRINTED, notes=notes)
         self.cases, self.summary = cases, self.rows
-        self.heading = f"Mean Dice {self.mean_dice or 0:.3f} over {len(cases)} case(s)."
+        counted = counted_cases(cases)
+        kind = "training case(s)" if counted[0].seen_in == "training" else "case(s)"
+        self.heading = f"{self.mean_in_words} over {len(counted)} {kind}."
         rows = ({column: row[column] for column in _COLUMNS} for case in cases for row in case.rows)
         self.scores = Table(rows, shown=("case", "structure", "outcome", "dice", "hd95_mm", "volume_error_percent"))
 
@@ -42,6 +57,14 @@ class Evaluation(Table):
         """The mean over the structures of their means over the cases."""
         means = [row["dice"] for row in self.summary if row["dice"] is not None]
         return float(np.mean(means)) if means else None
+
+    @property
+    def mean_in_words(self) -> str:
+        """The mean Dice, or where all labels are partial, the mean agreement with them."""
+        agreements = [row["agreement"] for row in self.summary if row.get("agreement") is not None]
+        if self.mean_dice is None and agreements:
+            return f"Mean agreement with the partial labels {np.mean(agreements):.3f}"
+        return f"Mean Dice {self.mean_dice or 0:.3f}"
 
     def raise_failures(self) -> None:
         """Raise if any case had no mask that could be scored."""
@@ -57,15 +80,13 @@ def evaluate(
     """Score the data set's test cases if it has any, and else all its cases."""
     if type(tolerance) not in (int, float) or not 0 <= tolerance < np.inf:
         raise UsageError(f"tolerance_mm is a distance, not '{tolerance}'")
+    are_set_aside, dataset = bool(dataset.test_cases or notice), replace(dataset, unlabelled=[])
     if dataset.test_cases:
         dataset = replace(dataset, cases=dataset.test_cases, test_cases=[], problems=[], notes=[])
-    elif not notice:
-        notice = "No test cases are set aside, so all cases are scored. Those that a model was trained on flatter it."
-        _log.warning(notice)
     _log.info("Scoring %d case(s).", len(dataset.cases))
     surveyed = survey(dataset, measure=False)
     surveyed.raise_problems()
-    scored = Scored.of(surveyed, predictions.model.plan if isinstance(predictions, ModelPredictions) else None)
+    scored = Scored.of(surveyed, predictions.plan if isinstance(predictions, ModelPredictions) else None)
     cases: list[CaseScores] = []
     shown: list[CaseScores] = []
     for case in tqdm(dataset.cases, "Scoring", leave=False, disable=None):
@@ -80,7 +101,13 @@ def evaluate(
     unknown = _drop_unknown(cases, scored)
     rows = [row for case in cases for row in case.rows]
     names = [name for name in scored.labels.values() if name not in unknown]
-    summary = [_summary(name, [row for row in rows if row["structure"] == name]) for name in names]
+    counted = [row for case in counted_cases(cases) for row in case.rows]
+    metrics = [*METRICS, "agreement"] if any(row["scored_on"] for row in counted) else METRICS
+    summary = [_summary(name, [row for row in counted if row["structure"] == name], metrics) for name in names]
+    if all(case.seen_in == "training" for case in cases):
+        summary = [row | {"seen_in": "training"} for row in summary]
+    warnings = notices(cases, predictions, are_set_aside)
+    notice = " ".join(filter(None, [notice, *warnings]))
     notes = [*surveyed.notes(missing="background"), *_notes(cases, [*scored.left_out, *unknown])]
     result = Evaluation(cases, summary, [notice, *notes] if notice else notes)
     write_csv(output / "scores.csv", _COLUMNS, map(_rounded, rows))
@@ -92,7 +119,7 @@ def evaluate(
         subject=predictions.subject,
         notice=notice,
         notes=notes,
-        mean_dice=result.mean_dice,
+        heading=result.heading,
         summary=summary,
         tolerance=f"{tolerance:g}",
     )
@@ -102,7 +129,11 @@ def evaluate(
     for row in result.summary:
         if row["dice"] is not None:
             _log.info("%(structure)s: Dice %(dice).3f (%(dice_low).3f to %(dice_high).3f), HD95 %(hd95_mm).1f", row)
-    _log.info("Mean Dice %.3f; see %s", result.mean_dice or 0, output / "report.html")
+        if row.get("agreement") is not None:
+            _log.info("%(structure)s: agreement %(agreement).3f (%(agreement_low).3f to %(agreement_high).3f)", row)
+    for warning in warnings:
+        _log.warning(warning)
+    _log.info("%s; see %s", result.mean_in_words, output / "report.html")
     return result
 
 
@@ -127,11 +158,11 @@ def _notes(cases: Sequence[CaseScores], unscored: Sequence[str]) -> list[str]:
     return notes
 
 
-def _summary(name: str, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _summary(name: str, rows: Sequence[Mapping[str, Any]], metrics: Sequence[str]) -> dict[str, Any]:
     outcomes = [row["outcome"] for row in rows]
     summary: dict[str, Any] = {"structure": name, "cases": len(rows) - outcomes.count("absent")}
     summary |= {outcome: outcomes.count(outcome) for outcome in ("missed", "invented")}
-    for metric in METRICS:
+    for metric in metrics:
         values = [row[metric] for row in rows if row[metric] is not None]
         summary |= dict(
             zip((metric, f"{metric}_low", f"{metric}_high"), bootstrap(values) if values else [None] * 3, strict=True)

@@ -33,6 +33,11 @@ def dice(truth: np.ndarray, guess: np.ndarray) -> float | None:
     return 2 * int(np.count_nonzero(truth & guess)) / total if total else None
 
 
+def outcome_of(is_drawn: object, is_predicted: object) -> str:
+    """Whether a structure was found, missed or invented, or is absent from both masks."""
+    return ("absent", "invented", "missed", "found")[2 * bool(is_drawn) + bool(is_predicted)]
+
+
 def score_structure(
     truth: np.ndarray,
     guess: np.ndarray,
@@ -54,7 +59,7 @@ def score_structure(
     drawn, predicted, both = map(np.count_nonzero, (truth, guess, truth & guess))
     either = drawn + predicted - both
     scores: dict[str, Any] = dict.fromkeys(METRICS) | {
-        "outcome": ("absent", "invented", "missed", "found")[2 * bool(drawn) + bool(predicted)],
+        "outcome": outcome_of(drawn, predicted),
         "sensitivity": both / drawn if drawn else None,
         "specificity": (total - either) / (total - drawn) if total > drawn else None,
         "accuracy": (total - either + both) / total if total else None,

@@ -25,3 +25,9 @@ def keep_freed_memory() -> None:
     for block in blocks:
         libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size + mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))
+
+
+def release_freed_memory() -> None:
+    """Hand what has been freed back to the system, between pieces of work that each need much."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL("libc.so.6").malloc_trim(0)

@@ -13,13 +13,12 @@ from filelock import FileLock
 
 from slicewise.plan.plan import Plan
 from slicewise.training.partial import classes_of
-from slicewise.training.scribbles import grown
 from slicewise.transforms.grid import IGNORED, ModelGrid
+from slicewise.transforms.scribbles import grown
 from slicewise_data.core.drawing import Coverage, drawing_of, slices_of
 from slicewise_data.core.files import atomic_path, digest, read_json, stamp, write_json
-from slicewise_data.core.threads import map_with_progress
 from slicewise_data.datasets import Case
-from slicewise_data.datasets.survey import read_as
+from slicewise_data.datasets.survey import map_over_cases, read_as
 
 _LAYOUT_VERSION = 3
 _POINTS_PER_CLASS = 1000
@@ -70,7 +69,7 @@ def cache_cases(
         unknown = tuple(plan.class_of[value] for value in uncontoured.get(case.name, ()))
         return CachedCase(folder, unknown, read_json(folder / "coverage.json"))
 
-    return map_with_progress(ensure, cases, "Preparing")
+    return map_over_cases(ensure, cases, "Preparing")
 
 
 def _prepare(case: Case, plan: Plan, folder: Path, find_gaps: bool) -> None:

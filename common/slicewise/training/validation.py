@@ -1,5 +1,6 @@
 """Whole-volume Dice on held-out cases, by the same path as inference, and the choice of clean-up."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,9 +15,9 @@ from slicewise.metrics.scores import dice
 from slicewise.plan.plan import Plan
 from slicewise.training.calibration import Sample, cleanup_column
 from slicewise.training.partial import classes_of
-from slicewise.training.scribbles import with_far_background
 from slicewise.transforms.grid import IGNORED
-from slicewise_data.core.boxes import grow, joint_boxes
+from slicewise.transforms.scribbles import with_far_background
+from slicewise_data.core.boxes import grow, joint_boxes, whole
 from slicewise_data.core.drawing import COVERAGES, Coverage, drawing_of
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import Volume
@@ -26,6 +27,7 @@ from slicewise_data.datasets.survey import read_as
 # Closing changes every mask, so it must earn more than noise. Dropping islands changes only those that have any.
 _LEAST_CLOSING_GAIN = 0.003
 _CLOSING_NEEDS_CASES = 3
+_LARGE_BOX = 2**24
 
 
 @dataclass
@@ -147,6 +149,22 @@ class Validator:
 
 def _dice_row(truth: np.ndarray, predicted: np.ndarray, number: int, counted: np.ndarray | bool) -> list[float]:
     guess = predicted == number
+    if guess.size > _LARGE_BOX:
+        # Closing is not worth its time here.
+        return 2 * [dice(truth, mask & counted) or 0.0 for mask in (guess, _roughly_largest_piece(guess))]
     largest = largest_piece(guess)
     variants = [guess, largest, *(mask | (closed(mask) & (predicted == 0)) for mask in (guess, largest))]
     return [dice(truth, mask & counted) or 0.0 for mask in variants]
+
+
+def _roughly_largest_piece(mask: np.ndarray) -> np.ndarray:
+    """Found among blocks of voxels, since strays all over a long scan would take gigabytes. Near islands stay."""
+    side = math.ceil((mask.size / _LARGE_BOX) ** (1 / 3))
+    corners = [tuple(slice(start, None, side) for start in starts) for starts in np.ndindex(side, side, side)]
+    blocks = np.zeros(mask[corners[0]].shape, bool)
+    for corner in corners:
+        blocks[whole(mask[corner].shape)] |= mask[corner]
+    kept, largest = largest_piece(blocks), np.empty_like(mask)
+    for corner in corners:
+        largest[corner] = mask[corner] & kept[whole(mask[corner].shape)]
+    return largest

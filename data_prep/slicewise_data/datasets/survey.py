@@ -1,8 +1,9 @@
 """Reads every case once, to list all problems and to learn the labels and fingerprints."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 
@@ -17,10 +18,25 @@ from slicewise_data.datasets.catalogue import Entry, catalogue, number_in, numbe
 from slicewise_data.datasets.findings import Reading, Survey
 from slicewise_data.datasets.fingerprint import Fingerprint, fingerprint
 
-__all__ = ["Survey", "read_as", "survey"]
+__all__ = ["Survey", "map_over_cases", "read_as", "survey"]
 
 # A body outline fills more of the box around the body than this.
 _LEAST_BODY_SHARE = 0.05
+_LARGE_CASE_BYTES = 200_000_000
+
+
+def map_over_cases[Result](function: Callable[[Case], Result], cases: Sequence[Case], title: str) -> list[Result]:
+    """Several cases at a time, but never two very large ones, each of which takes gigabytes."""
+    lock = threading.Lock()
+
+    def in_turn(case: Case) -> Result:
+        size = 0
+        with suppress(OSError):
+            size = sum(path.stat().st_size for path in case.files)
+        with lock if size > _LARGE_CASE_BYTES else nullcontext():
+            return function(case)
+
+    return map_with_progress(in_turn, cases, title)
 
 
 def read_as(
@@ -100,7 +116,7 @@ def _read_cases(
         return Reading(names, bool(labels.names), labels.traits, image.space, [*image.notes, *labels.notes]), print_
 
     cases = result.dataset.cases
-    for case, outcome in zip(cases, map_with_progress(inspect, cases, "Checking"), strict=True):
+    for case, outcome in zip(cases, map_over_cases(inspect, cases, "Checking"), strict=True):
         if isinstance(outcome, Problem):
             result.problems.append(outcome)
             continue
@@ -188,7 +204,7 @@ def _number_structures(result: Survey) -> None:
     def measure_again(case: Case) -> Fingerprint:
         return fingerprint(*read_as(case, result.labels, result.traits))
 
-    for case, print_ in zip(merged, map_with_progress(measure_again, merged, "Merging"), strict=True):
+    for case, print_ in zip(merged, map_over_cases(measure_again, merged, "Merging"), strict=True):
         result.prints[case.name] = print_
 
 
