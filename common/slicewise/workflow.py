@@ -71,8 +71,13 @@ def launch(job: Runnable) -> None:
 
 def command_start() -> float:
     """When the time limit began: with the process if the process is this command, and otherwise now."""
+    return process_start() if is_monais_command() else time.monotonic()
+
+
+def is_monais_command() -> bool:
+    """Whether the process is `python -m monai.bundle`, rather than a program that calls MONAI."""
     main = getattr(sys.modules["__main__"], "__spec__", None)
-    return process_start() if main and main.name == "monai.bundle.__main__" else time.monotonic()
+    return bool(main and main.name == "monai.bundle.__main__")
 
 
 def as_path(name: str, value: Any) -> Path:

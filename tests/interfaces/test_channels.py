@@ -2,19 +2,23 @@
 
 import importlib.util
 import json
+import re
 import shutil
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
 from nodes import Node, store
+from scipy.spatial.transform import Rotation
 from servers import Orthanc
 from studies import aligned, sequences, write_mr, write_pet_ct, write_series
 from support import BRIEF, dice, edit, rows, save_nifti, slicewise, unavailable, voxels
 
 import slicewise as api
 from slicewise_data.core.channels import ChannelChoice
+from slicewise_data.core.regridding import resample_onto
 from slicewise_data.core.volume import Volume
 
 TRAINING, UNSEEN = range(4), 9
@@ -142,7 +146,8 @@ def test_a_study_is_redone_when_any_of_its_series_changes(mr_model, tmp_path):
 def test_a_server_gives_each_study_its_series(mr_model, served_studies, tmp_path):
     url, source, (whole, lacking) = served_studies
     status, found = segment(mr_model, url, tmp_path / "out", "--formats", "nifti")
-    assert (status, {uid: row["status"] for uid, row in found.items()}) == (1, {whole: "done", lacking: "failed"})
+    assert (status, found[whole]["status"], found[lacking]["status"]) == (1, "done", "failed")
+    assert [row["description"] for row in found.values() if row["status"] == "skipped"] == ["t1_mprage_sag"]
     assert "has no series for T1" in found[lacking]["reason"]
     expected = api.load(mr_model, min_confidence=0).segment(source / "whole").voxels
     np.testing.assert_array_equal(voxels(tmp_path / "out" / whole / "mask.nii.gz"), expected)
@@ -208,6 +213,20 @@ def test_convert_writes_aligned_channels_that_train(mr_export, tmp_path):
     assert "it has 2 channel(s), but those named are T1, T2, PD" in failed.err
 
 
+@pytest.mark.parametrize("degrees", [0, 20])
+def test_resampling_keeps_each_value_in_its_place(degrees):
+    def ramp(affine, shape):
+        return nib.affines.apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1)) @ [1, 10, 100]
+
+    turn = Rotation.from_euler("x", degrees, degrees=True).as_matrix()
+    coarse, fine = nib.affines.from_matvec(turn * [-4, 4, 3], [30, 2, 1]), np.diag([1.5, 1.0, 2.0, 1.0])
+    voxels, covered = resample_onto(Volume(ramp(coarse, (7, 6, 8)), coarse), Volume(np.ones((24, 30, 14)), fine), -7)
+    at = nib.affines.apply_affine(np.linalg.solve(coarse, fine), np.moveaxis(np.indices(voxels.shape), 0, -1))
+    within, beyond = ((at >= 0) & (at <= [6, 5, 7])).all(-1), ((at < -0.51) | (at > [6.51, 5.51, 7.51])).any(-1)
+    np.testing.assert_allclose(voxels[within], ramp(fine, voxels.shape)[within], rtol=1e-5)
+    assert covered[within].all() and beyond.any() and not covered[beyond].any() and (voxels[beyond] == -7).all()
+
+
 def test_mask_files_beside_a_study_are_its_labels(tmp_path):
     for seed in range(2):
         write_mr(tmp_path / "data" / f"case_{seed}", seed)
@@ -232,6 +251,7 @@ def test_pet_is_learnt_and_measured_in_suv(tmp_path):
     assert [found[uid]["status"] for uid in (sound, unweighed, other)] == ["done", "failed", "skipped"]
     assert (found[sound]["intensity_unit"], found[sound]["intensity_unit_PT"]) == ("HU", "SUVbw")
     assert "PT is PT 'WB', resampled" in found[sound]["reason"]
+    assert re.search(r"Mean PT\W+(unit\W+)?SUVbw", (tmp_path / "out" / "report.html").read_text())
     assert "no PatientWeight" in found[unweighed]["reason"]
 
     unweighed = write_pet_ct(tmp_path / "data" / "unweighed", 6, is_labelled=True, PatientWeight=None)

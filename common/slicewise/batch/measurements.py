@@ -1,6 +1,7 @@
 """Each structure's size and mean intensity, and the units of those."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,11 @@ def measurement_columns(names: Iterable[str], space: Space, channels: Sequence[s
 def structures_in(columns: Iterable[str]) -> list[str]:
     """The names of the structures that a row with these columns measures."""
     return [column.removesuffix(f"_{_MEAN}") for column in columns if column.endswith(f"_{_MEAN}")]
+
+
+def units_in(row: Mapping[str, Any]) -> dict[str, str]:
+    """The unit of each channel that a row measures, by the ending of its columns. Earlier releases stated none."""
+    return {"": ""} | {column.removeprefix(UNIT): row[column] for column in row if column.startswith(UNIT)}
 
 
 def measure(volume: Volume, mask: Structures, plan: Plan | None = None) -> dict[str, float | str | None]:

@@ -41,6 +41,8 @@ class RemoteSeries:
         pacs, version = _connection(self.url), None
         try:
             task.screen(self.stand_in)
+            if self.stand_in.error:
+                raise self.stand_in.error
             uids = pacs.instance_uids(self.info)
             version = digest(uids, pacs.instance_count(self.info))
             for other in self.beside:
@@ -145,12 +147,14 @@ def find_remote_series(
     beside = to_fetch(choice, images) if choice else {info: [] for info in images}
     stand_ins = [
         Input(info.uid, safe_name(info.uid), url, info=info, origin=series_origin(info))
-        for info, others in beside.items()
-        if any(map(selection.admits, [info, *others]))
+        for info in images
+        if any(map(selection.admits, [info, *beside.get(info, [])]))
     ]
+    passed_over = NotApplicableError("the model's masks lie on another series of a study")
+    stand_ins = [item if item.info in beside else replace(item, error=passed_over) for item in stand_ins]
     among = replace(selection, series=choice) if choice else None
     return [
-        RemoteSeries(url, item.info, tuple(store), item, tuple(beside[item.info]), among)
+        RemoteSeries(url, item.info, tuple(store), item, tuple(beside.get(item.info, ())), among)
         for item in with_unique_keys(stand_ins)
         if item.info
     ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from slicewise.batch.ledger import Entry, Row
-from slicewise.batch.measurements import structures_in
+from slicewise.batch.measurements import structures_in, units_in
 from slicewise.reports.listing import Cell, Column, Line, Listing
 from slicewise.reports.pages import render
 from slicewise_data.core.anatomy import colour_of, hex_colour
@@ -31,10 +31,12 @@ def write_report(path: Path, results: Sequence[tuple[Row, Entry]]) -> None:
     models = sorted({row["model"] for row, _ in scans if row.get("model")})
     sizes = _size_columns(scans)
     units = {column.unit for column in sizes.values()}
+    means = list(dict.fromkeys(pair for row, _ in scans if structures_in(row) for pair in units_in(row).items()))
+    mean_columns = [Column(f"Mean {ending[1:]}".strip(), unit) for ending, unit in means]
     listing = Listing(
         [*_DESCRIBING, *sizes.values(), Column("Remarks")],
-        [Column("Size", " or ".join(sorted(units))), Column("Mean"), _CONFIDENCE],
-        [_line(row, entry, list(sizes), names_model=len(models) > 1) for row, entry in scans],
+        [Column("Size", " or ".join(sorted(units))), *mean_columns, _CONFIDENCE],
+        [_line(row, entry, list(sizes), means, names_model=len(models) > 1) for row, entry in scans],
         no_slices="There are no slices of this result. Segmenting the scan into a new folder makes them.",
     )
     counts = Counter(row["status"] for row, _ in scans)
@@ -53,15 +55,18 @@ def _size_columns(scans: Sequence[tuple[Row, Entry]]) -> dict[str, Column]:
     return columns
 
 
-def _line(row: Row, entry: Entry, size_keys: Sequence[str], names_model: bool) -> Line:
+def _line(
+    row: Row, entry: Entry, size_keys: Sequence[str], means: Sequence[tuple[str, str]], names_model: bool
+) -> Line:
     date = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", row.get("study_date") or "")
     # A series goes by its description and an image file by its name. A UID is the last resort.
     described: list[Cell] = [row.get("patient_id") or "", date, row.get("description") or row["input"]]
-    structures, shades = [], {}
+    structures, shades, units = [], {}, units_in(row)
     for number, name in enumerate(structures_in(row), start=1):
         key, confidence = _size_key(row, name), row.get(f"{name}_confidence")
         size = row.get(key) or "not found"
-        structures.append([name, _colour(entry, name, number), size, row[f"{name}_mean_intensity"], confidence])
+        found = [row[f"{name}_mean_intensity{end}"] if units.get(end) == unit else None for end, unit in means]
+        structures.append([name, _colour(entry, name, number), size, *found, confidence])
         if confidence is not None:
             shades[len(_DESCRIBING) + size_keys.index(key)] = confidence
     whence = f"Result: {row['output']}" if row.get("output") else f"Input: {row['input']}"

@@ -24,6 +24,7 @@ _STEPS, _MINUTES = 250, 1.5
 
 
 def demo(output: Path) -> None:
+    """Train on synthetic CTs, segment unseen ones from DICOM, and write their scores into `output`."""
     marker = output / "SYNTHETIC.txt"
     if output.exists() and not marker.exists() and any(output.iterdir()):
         raise UsageError(f"{output} is not empty; choose another output_dir")

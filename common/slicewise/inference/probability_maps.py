@@ -21,6 +21,7 @@ class ProbabilityMaps:
         self._plan = plan
 
     def keeping(self, slices: Iterator[np.ndarray], grid: ModelGrid) -> Iterator[np.ndarray]:
+        """Pass the slices on, and keep a copy of them in a temporary file."""
         self._grid = grid
         with TemporaryFile() as file:
             self._kept = np.memmap(file, np.uint16, "w+", shape=(self._plan.out_channels, *grid.shape))

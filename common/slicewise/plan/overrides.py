@@ -9,6 +9,7 @@ from slicewise_data.core.errors import unknown_name
 
 
 def check_plan_overrides(overrides: Mapping[str, Any]) -> None:
+    """Refuse a mistyped field or a wrong value, without any data."""
     known = {*Plan.model_fields, "window"} - {
         "format_version",
         "labels",

@@ -9,10 +9,13 @@ from slicewise_data.core.errors import UsageError, unknown_name
 
 
 class Record(BaseModel):
+    """Frozen, and with no unknown field or number that is not finite."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], kind: str) -> Self:
+        """The record with these values. An error calls a field a `kind`, such as a setting."""
         for key in values.keys() - cls.model_fields.keys():
             raise unknown_name(kind, key, cls.model_fields)
         try:

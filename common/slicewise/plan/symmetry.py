@@ -12,6 +12,8 @@ from slicewise_data.datasets.fingerprint import Fingerprint
 
 @dataclass(frozen=True)
 class Symmetry:
+    """Whether a data set's labels have sides."""
+
     # For z, y and x: whether a structure keeps to one side of the body, or of another structure.
     lopsided: np.ndarray
     # Whether two structures of like size lie left and right of each other.
@@ -19,6 +21,7 @@ class Symmetry:
 
     @classmethod
     def of(cls, prints: Sequence[Fingerprint]) -> Symmetry:
+        """Judged from where each structure lies in each case."""
         cases = [print_.structures for print_ in prints]
         values = sorted(set[int]().union(*cases))
         lopsided, has_left_and_right = np.zeros(3, bool), False

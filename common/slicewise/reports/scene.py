@@ -26,7 +26,8 @@ class Scene:
 
     def __init__(self, volume: Volume, labels: Structures, reference: Structures | None = None) -> None:
         self._order = AxisOrder.of(volume.affine)
-        self.image, self.spacing = self._order.turn(volume.voxels), self._order.spacing(volume.affine)
+        shown = volume.labelled_channel
+        self.image, self.spacing = self._order.turn(volume.voxels[shown:]), self._order.spacing(volume.affine)
         self.shape = self.image.shape[1:]
         self.space = volume.space
         self.layers = [self._order.turn(layer) for layer in labels.layers]
@@ -34,7 +35,7 @@ class Scene:
         self._sets = [labels, reference] if reference else [labels]
         self._steps = [side // _SAMPLE_SIDE + 1 for side in self.shape]
         self._sample = self.image[0][tuple(slice(None, None, step) for step in self._steps)]
-        self._is_ct = volume.modality == "CT" or Volume(self._sample, np.eye(4)).looks_like_ct()
+        self._is_ct = (volume.modality == "CT" and not shown) or Volume(self._sample, np.eye(4)).looks_like_ct()
 
     @cached_property
     def boxes(self) -> list[Box]:

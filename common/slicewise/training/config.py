@@ -1,7 +1,6 @@
 """The components that train.json names for the data and the run. They only hold their arguments until it starts."""
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from slicewise.system.allocator import keep_freed_memory
 from slicewise.training.job import TrainingJob
 from slicewise.training.settings import Settings
 from slicewise.training.slots import Slots
-from slicewise.workflow import _running, as_flag, as_path, command_start
+from slicewise.workflow import _running, as_flag, as_path, command_start, is_monais_command
 from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.errors import UsageError, unknown_name
 from slicewise_data.datasets import Dataset, open_dataset
@@ -67,8 +66,7 @@ class Trainer:
 
     def run(self, began: float | None = None) -> None:
         """Train, and write the bundle. The time limit counts from `began`, on the monotonic clock."""
-        main = getattr(sys.modules["__main__"], "__spec__", None)
-        if main and main.name == "monai.bundle.__main__":
+        if is_monais_command():
             keep_freed_memory()
         self.job(began).run()
 

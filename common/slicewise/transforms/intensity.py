@@ -37,6 +37,7 @@ class Scaling:
         return cls(low, high, gain, -gain * float(tissue.mean()))
 
     def __call__(self, voxels: np.ndarray) -> np.ndarray:
+        """The scaled voxels, as float32."""
         scaled = voxels.astype(np.float32, order="C")
         scaled.clip(self.low, self.high, out=scaled)
         scaled *= self.gain

@@ -52,6 +52,7 @@ def weighted_slices(slices: Iterable, old: int, new: int) -> Iterator[list[tuple
 
 
 def blend(parts: Sequence[tuple[np.ndarray, float]]) -> np.ndarray:
+    """The weighted sum of slices."""
     (first, weight), *others = parts
     total = first * np.float32(weight) if others or weight < 1 - 1e-5 else first
     for plane, weight in others:

@@ -24,10 +24,12 @@ def box_above(array: np.ndarray, threshold: float = 0) -> Box | None:
 
 
 def whole(shape: Sequence[int]) -> Box:
+    """The box of all voxels."""
     return tuple(slice(0, size) for size in shape)
 
 
 def grow(box: Box, margins: Sequence[int], shape: Sequence[int]) -> Box:
+    """The box with a margin along each axis, kept within `shape`."""
     return tuple(
         slice(max(side.start - int(margin), 0), min(side.stop + int(margin), size))
         for side, margin, size in zip(box, margins, shape, strict=True)
@@ -41,6 +43,7 @@ def enclosing(*boxes: Box | None) -> Box:
 
 
 def box_shape(box: Box) -> tuple[int, ...]:
+    """The number of voxels along each side."""
     return tuple(side.stop - side.start for side in box)
 
 

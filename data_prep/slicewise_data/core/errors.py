@@ -29,6 +29,7 @@ class NotApplicableError(SlicewiseError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a mistyped name, with the likeliest of the `known` ones or else all of them."""
     choices = sorted(known)
     close = difflib.get_close_matches(name, choices, n=1)
     hint = f"did you mean '{close[0]}'?" if close else f"choose from {', '.join(choices)}"

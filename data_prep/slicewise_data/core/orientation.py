@@ -39,6 +39,7 @@ class AxisOrder:
         return array.transpose(*range(lead), *(lead + axis for axis in self.axes))[self._flips]
 
     def turn_back(self, array: np.ndarray) -> np.ndarray:
+        """A view of (..., z, y, x) as (..., i, j, k)."""
         lead = array.ndim - 3
         return array[self._flips].transpose(*range(lead), *(lead + np.argsort(self.axes)))
 
@@ -47,6 +48,7 @@ class AxisOrder:
         return np.zeros(shape, dtype)[self._flips]
 
     def spacing(self, affine: np.ndarray) -> np.ndarray:
+        """The size of a voxel along z, y and x."""
         return spacing_of(affine)[list(self.axes)]
 
     @property

@@ -11,6 +11,8 @@ from slicewise_data.core.volume import LPS_TO_RAS, Volume, largest_shift, spacin
 _SAME_GRID_VOXELS = 0.1
 _LEAST_SHARE_INSIDE = 0.98
 _MOST_SAMPLES = 100_000
+# From a voxel's centre to its edge, and a little for rounding.
+_EDGE_VOXELS = 0.501
 
 
 def on_grid_of(labels: Structures, image: Volume, what: str = "the label") -> Structures:
@@ -52,17 +54,35 @@ def resample_onto(volume: Volume, grid: Volume, outside: float) -> tuple[np.ndar
 
     source = volume.voxels[0].astype(np.float32)
     # Far finer voxels are averaged, as sampling them would keep all their noise.
-    steps = np.linalg.norm(to_volume[:3, :3], axis=1)
-    source = ndimage.uniform_filter(source, (2 * np.floor(np.maximum(steps - 0.5, 0) / 2) + 1).astype(int).tolist())
+    ratios = np.linalg.norm(to_volume[:3, :3], axis=1)
+    source = ndimage.uniform_filter(source, (2 * np.floor(np.maximum(ratios - 0.5, 0) / 2) + 1).astype(int).tolist())
+    steps = np.diag(to_volume)[:3]
+    if largest_shift(grid.shape, to_volume, np.diag([*steps, 0]) + to_volume * [0, 0, 0, 1]) < 1e-3:
+        return _resample_parallel(source, steps, to_volume[:3, 3], grid.shape, outside)
     voxels, covered = np.empty(grid.shape, np.float32, order="F"), np.empty(grid.shape, bool, order="F")
     j, i = np.indices(grid.shape[1::-1], sparse=True)
     in_plane = np.array([row[0] * i + row[1] * j + row[3] for row in to_volume[:3]])
     middle = (np.array(volume.shape)[:, None, None] - 1) / 2
     for k in range(grid.shape[2]):
         at = in_plane + k * to_volume[:3, 2, None, None]
-        inside = (np.abs(at - middle) <= middle + 0.501).all(axis=0)
+        inside = (np.abs(at - middle) <= middle + _EDGE_VOXELS).all(axis=0)
         covered.T[k] = inside
         voxels.T[k] = np.where(inside, ndimage.map_coordinates(source, at, order=1, mode="nearest"), outside)
+    return voxels, covered
+
+
+def _resample_parallel(
+    source: np.ndarray, steps: np.ndarray, starts: np.ndarray, shape: tuple[int, ...], outside: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Grids with the same axes, as a PET and its CT have, are interpolated one axis at a time, which is far quicker."""
+    weights, inside = [], []
+    for step, start, count, size in zip(steps, starts, shape, source.shape, strict=True):
+        at = start + step * np.arange(count)
+        inside.append(np.abs(at - (size - 1) / 2) <= (size - 1) / 2 + _EDGE_VOXELS)
+        weights.append(np.maximum(1 - np.abs(at.clip(0, size - 1)[:, None] - np.arange(size)), 0).astype(np.float32))
+    voxels = (weights[1] @ np.tensordot(weights[2], source.T, 1) @ weights[0].T).T
+    covered = (inside[2][:, None, None] & inside[1][:, None] & inside[0]).T
+    voxels[~covered] = outside
     return voxels, covered
 
 

@@ -16,6 +16,7 @@ _THREADS = 2
 def map_with_progress[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item], title: str
 ) -> list[Result]:
+    """Each item's result, in order, worked out in a few threads under a progress bar."""
     pool = ThreadPoolExecutor(_THREADS)
     try:
         return list(tqdm(pool.map(function, items), title, len(items), leave=False, disable=None))

@@ -20,6 +20,7 @@ Space = Literal["patient", "array", "picture"]
 
 
 def spacing_of(affine: np.ndarray) -> np.ndarray:
+    """The size of a voxel along i, j and k."""
     return np.linalg.norm(affine[:3, :3], axis=0)
 
 
@@ -57,6 +58,8 @@ class Volume:
     quantities: tuple[Quantity, ...] = ()
     # The least share of the body in which a channel has pixels of its own.
     shared_body: float = 1.0
+    # The channel whose series gave the grid, and on which masks are drawn.
+    labelled_channel: int = 0
 
     def __post_init__(self) -> None:
         if self.voxels.ndim == 3:
@@ -76,10 +79,12 @@ class Volume:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The (i, j, k) size, without the channels."""
         return self.voxels.shape[1:]
 
     @property
     def spacing(self) -> np.ndarray:
+        """The size of a voxel along i, j and k, in mm."""
         return spacing_of(self.affine)
 
     def looks_like_ct(self) -> bool:

@@ -57,6 +57,7 @@ def abdomen(
 
 
 def write_dataset(root: Path, seeds: Iterable[int]) -> None:
+    """Write one phantom for each seed, in the Decathlon's layout."""
     pairs = [write_case(root, "Tr", f"phantom_{seed:03d}", *abdomen(seed)) for seed in seeds]
     labels = {0: "background", **LABELS}
     write_json(
@@ -65,6 +66,7 @@ def write_dataset(root: Path, seeds: Iterable[int]) -> None:
 
 
 def write_case(root: Path, part: str, name: str, image: Volume, labels: Structures) -> dict[str, str]:
+    """Write a scan and its labels into the part `Tr` or `Ts`, and return their entry for dataset.json."""
     pair = {"image": f"images{part}/{name}.nii.gz", "label": f"labels{part}/{name}.nii.gz"}
     with atomic_path(root / pair["image"]) as partial:
         write_array(image.voxels[0], image.affine, partial)

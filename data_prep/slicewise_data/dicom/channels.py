@@ -60,6 +60,7 @@ class Channels:
             units=quantities[0].units,
             quantities=tuple(quantities),
             shared_body=shared_body,
+            labelled_channel=self.labelled,
             notes=notes,
         )
 

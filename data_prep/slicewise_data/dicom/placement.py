@@ -32,6 +32,7 @@ class Placement:
 
     @classmethod
     def of(cls, frames: Sequence[Frame]) -> Placement:
+        """The grid for frames that are in order along their normal."""
         first = frames[0]
         normal = normal_of(first)
         across = np.array(first.orientation[:3]) / np.linalg.norm(first.orientation[:3])

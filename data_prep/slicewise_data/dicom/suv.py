@@ -59,7 +59,7 @@ def uptake_of(slices: Sequence[Slice]) -> Uptake:
 
 
 def _units(header: Dataset, index: int | None) -> str | None:
-    stated = text_of(header, "Units") or mapped_units(header, index)
+    stated = text_of(header, "Units") or ("" if index is None else mapped_units(header, index))
     if stated.upper() == "GML":
         return f"SUV{text_of(header, 'SUVType').lower() or 'bw'}"
     return _UNITS.get(stated.upper(), stated or None)
