@@ -45,7 +45,7 @@ def test_every_case_behaves_as_specified(public_data, tmp_path, subtests):
 
 
 def test_results_for_real_series_are_valid_dicom(public_data, model, tmp_path):
-    slicewise("segment", model, public_data / "dicom_cases", "--output_dir", tmp_path)
+    slicewise("segment", model, public_data / "dicom_cases", "--output_dir", tmp_path, "--min_confidence", 0)
     assert [row["reason"][:7] for row in rows(tmp_path) if row["status"] == "failed"] == ["005.dcm"]
     files = list(tmp_path.glob("*/*.dcm"))
     assert len(files) > 40
@@ -58,8 +58,11 @@ def test_liver_and_lung_run_as_one_batch(public_data, model, tmp_path):
     (source := tmp_path / "in").mkdir()
     (source / "liver").symlink_to(public_data / "liver_ct" / "dicom")
     (source / "lung").symlink_to(public_data / "lung_rtstruct")
-    slicewise("segment", model, source, "--output_dir", tmp_path / "out").succeeded()
-    assert sorted(row["status"] for row in rows(tmp_path / "out")) == ["done"] * 5 + ["skipped"] * 4
+    # The model knows only drawn phantoms, so it turns real scans down unless it is told to take them.
+    assert slicewise("segment", model, source, "--output_dir", tmp_path / "out").status == 1
+    assert sum("unlike the training scans" in row["reason"] for row in rows(tmp_path / "out")) == 5
+    slicewise("segment", model, source, "--output_dir", tmp_path / "out", "--min_confidence", 0).succeeded()
+    assert [row["status"] for row in rows(tmp_path / "out")].count("done") == 5
 
 
 @pytest.mark.parametrize("patient", ["pat_1", "pat_2", "pat_3", "pat_4"])

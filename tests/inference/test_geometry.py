@@ -120,4 +120,6 @@ def test_a_model_trained_on_crops_skips_a_whole_body(model, tmp_path):
     save_nifti(image.voxels[0], np.diag([3.6, 3.6, 0.05, 1]) @ image.affine, tmp_path / "in/wide.nii")
     assert slicewise("segment", model, tmp_path / "in", "--output_dir", tmp_path / "out").status == 1
     assert "crop it" in rows(tmp_path / "out")[0]["reason"] and not list(tmp_path.glob("out/*.nii.gz"))
-    slicewise("segment", model, tmp_path / "in", "--output_dir", tmp_path / "out", "--any_size").succeeded()
+    slicewise("segment", model, tmp_path / "in", "--output_dir", tmp_path / "out", "--any_size")
+    assert "unlike the training scans" in rows(tmp_path / "out")[0]["reason"]
+    slicewise("segment", model, tmp_path / "in", "--output_dir", tmp_path / "out", "--min_confidence", 0).succeeded()

@@ -49,7 +49,7 @@ def test_monai_trains_from_any_folder_into_a_name_that_looks_like_a_number(datas
 
 
 def test_moved_bundle_gives_one_mask_through_every_interface(model, export, dataset, tmp_path):
-    moved = shutil.copytree(model, tmp_path / "else where")
+    moved = shutil.copytree(model, tmp_path / "else where" / model.name)
     source = shutil.copytree(export / "study_30", tmp_path / "in/dicom").parent
     shutil.copy(dataset / "imagesTs/unseen_20.nii.gz", source)
     monai_run(

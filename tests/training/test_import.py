@@ -52,9 +52,8 @@ def test_acsnet_with_one_logit_segments_pictures_as_before(tmp_path):
     Image.fromarray(pixels).save(tmp_path / "polyp.png")
     size = ["--plan", "slice_size=[64,64]", "--plan", "patch_size=[64,64]"]
     slicewise("import", "acsnet", tmp_path / "ck.pth", "--output_dir", tmp_path / "m", *size).succeeded()
-    slicewise(
-        "segment", tmp_path / "m", tmp_path / "polyp.png", "--output_dir", tmp_path / "out", "--precision", "float32"
-    ).succeeded()
+    options = ["--precision", "float32", "--min_confidence", 0]
+    slicewise("segment", tmp_path / "m", tmp_path / "polyp.png", "--output_dir", tmp_path / "out", *options).succeeded()
     with torch.no_grad():
         assert torch.allclose(load_network(Bundle(tmp_path / "m"))(images)[0, 1], logits, atol=1e-3)
     agrees = np.asarray(Image.open(tmp_path / "out/polyp.png")) == (logits > 0).numpy()

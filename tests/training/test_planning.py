@@ -39,7 +39,9 @@ def test_large_ct_is_made_coarser_for_a_short_run_and_kept_finer_for_a_long_one(
 def test_thick_slice_mr_is_sliced_as_acquired_whichever_way_it_lies():
     image, labels = balls((90, 90, 9), (1.5, 1.5, 10), [(0, 0, 0)], 25)
     turned = np.eye(4)[[2, 1, 0, 3]] @ image.affine
-    plan = plan_for([(image, labels), *[(Volume(image.voxels, turned), Structures(labels.voxels, turned))] * 2])
+    plan = plan_for(
+        [(image, labels), *((Volume(image.voxels + n, turned), Structures(labels.voxels, turned)) for n in (1, 2))]
+    )
     assert (plan.acquired_slices, plan.interpolate_slices, plan.planes, plan.neighbours) == (True, False, ["axial"], 0)
     assert plan.spacing == (10, 1.5, 1.5) and plan.channels[0].window is None
 
@@ -82,3 +84,14 @@ def test_plan_does_not_depend_on_how_scans_are_stored():
 )
 def test_windows_can_be_chosen(window, expected):
     assert [channel.window for channel in plan_for([phantom.abdomen(0)], window=window).channels] == expected
+
+
+def test_a_coarse_pass_is_planned_only_for_wide_scans_whose_structures_it_can_see():
+    def locating(shape, radius, name="kidney"):
+        image, labels = balls(shape, (1, 1, 2), [(0, 0, 0)], radius)
+        named = Structures(labels.voxels, labels.affine, {1: name})
+        return plan_for([(image, named)], spacing=(2, 1, 1), patch_size=(32, 32)).locating
+
+    assert locating((128, 128, 60), 12).spacing == (4, 4, 4)
+    assert locating((40, 40, 60), 12) is None
+    assert locating((128, 128, 60), 1.5) is None and locating((128, 128, 60), 12, "tumour") is None

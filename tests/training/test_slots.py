@@ -153,7 +153,9 @@ def test_monais_unet_trains_segments_and_fine_tunes(small, tmp_path):
     bundle = Bundle(tmp_path / "m")
     stock = monai.networks.nets.UNet(2, bundle.plan().in_channels, 5, [4, 8, 8], [2, 2], num_res_units=1)
     stock.load_state_dict(weights(bundle.root))
-    slicewise("segment", bundle.root, small / "images/1.nii", "--output_dir", tmp_path / "out").succeeded()
+    slicewise(
+        "segment", bundle.root, small / "images/1.nii", "--output_dir", tmp_path / "out", "--min_confidence", 0
+    ).succeeded()
     assert voxels(tmp_path / "out/1.nii.gz").shape == voxels(small / "labels/1.nii").shape
     tuning = {"finetune": str(bundle.root), "structures": "label_300", "learning_rate": 1e-9, "network": None}
     old, new = weights(bundle.root), weights(train_tiny(small, tmp_path / "tuned", template=bundle.root, **tuning))

@@ -58,7 +58,9 @@ def test_bundle_is_complete_and_fit_to_share(model, dataset):
 def test_two_cases_are_enough_and_label_values_are_kept(small, tmp_path):
     result = train(small, tmp_path / "my model", "--steps", 25, "--batch_size", 8).succeeded()
     assert f"slicewise segment '{tmp_path}/my model'" in result.out
-    slicewise("segment", tmp_path / "my model", small / "images", "--output_dir", tmp_path / "out").succeeded()
+    slicewise(
+        "segment", tmp_path / "my model", small / "images", "--output_dir", tmp_path / "out", "--min_confidence", 0
+    ).succeeded()
     assert {0, 100} <= set(np.unique(voxels(tmp_path / "out/1.nii.gz"))) <= {0, 100, 200, 300, 400}
 
 

@@ -56,7 +56,7 @@ def export(bundle: Bundle, output: Path) -> None:
         # An earlier export's network must never stand beside this one's plan.
         target.onnx_file.unlink(missing_ok=True)
         (output / SEEN_FILE).unlink(missing_ok=True)
-        records = [SEEN_FILE] if (bundle.root / SEEN_FILE).is_file() else []
+        records = [name for name in (SEEN_FILE, "docs/scores.json") if (bundle.root / name).is_file()]
         for name in ("configs/plan.json", "configs/metadata.json", "docs/README.md", "LICENSE", *records):
             with atomic_path(output / name) as copy:
                 shutil.copyfile(bundle.root / name, copy)

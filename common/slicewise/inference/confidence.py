@@ -1,6 +1,5 @@
 """How far to trust a mask: each structure's expected Dice, and whether the scan is of the model's kind."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +8,7 @@ from slicewise.inference.evidence import Evidence, Finding, Region
 from slicewise.inference.looks import distance_of_scan
 from slicewise.plan.experience import USUAL_DICE, USUAL_EXPONENT, Usual
 from slicewise.plan.plan import Plan
-from slicewise_data.core.anatomy import anatomy_of
+from slicewise_data.core.anatomy import anatomy_of, names_a_lesion
 
 # These are shares of the Dice that a structure usually has, so that they suit hard tasks as well as easy ones.
 _CONVINCING, _INVENTED, _ACCEPTABLE = 0.75, 0.3, 0.6
@@ -20,12 +19,6 @@ _LEAST_SUPPORT = 0.4
 # A size this many standard deviations from the usual halves the expected Dice.
 _HALVING_DEVIATIONS = 7.0
 _SCATTERS_ALLOWED, _MM_ALLOWED = 3.0, 15.0
-_LESION = re.compile(
-    r"tumou?r|lesion|l[aä]e?sion|cancer|carcinom|neoplas|glioma|sarcoma|metasta|nodul|polyp|cyst(?!ic)|oedema|edema"
-    r"|necro|infarct|stroke|ha?emorrh|ha?ematom|bleed|embol|thromb|aneurysm|plaque|fracture|effusion|infect|stone"
-    r"|(?<![a-z])(?:i?[gcp]tv[pn]?|itv|mass|mets?|nodes?)(?![a-z])",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -40,11 +33,6 @@ class Judgement:
     acceptable: float
     # Why the scan is unlike the training scans, if it is.
     doubt: str | None
-
-
-def names_a_lesion(name: str) -> bool:
-    """Whether the name is of something that a healthy scan lacks."""
-    return anatomy_of(name) is None and bool(_LESION.search(name))
 
 
 def expected_dice(finding: Finding, value: int, plan: Plan, exponent: float | None = None) -> float:

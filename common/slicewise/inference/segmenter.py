@@ -10,10 +10,11 @@ from slicewise.inference.channel_checks import check_channels
 from slicewise.inference.cleanup import clean
 from slicewise.inference.confidence import judge
 from slicewise.inference.evidence import Evidence, Witness
+from slicewise.inference.locating import refined_slices
 from slicewise.inference.mask import Mask
 from slicewise.inference.plausibility import implausibility
 from slicewise.inference.probability_maps import ProbabilityMaps
-from slicewise.inference.sliding import SLAB_SLICES, Predictor, likely_classes, probability_slices
+from slicewise.inference.sliding import SLAB_SLICES, Predictor, likely_classes
 from slicewise.plan.plan import AXES, Plan
 from slicewise.transforms.grid import ModelGrid
 from slicewise.transforms.resampling import blend, resize, weighted_slices
@@ -93,10 +94,10 @@ def prepare(volume: Volume, plans: Sequence[Plan], any_size: bool) -> Prepared:
 def probabilities(prepared: Prepared, members: Sequence[Member], flips: bool = False) -> Iterator[np.ndarray]:
     """(classes, y, x) for each slice of the first member's grid, averaged over members and test-time flips."""
     streams = []
-    for member, image in zip(members, prepared.images, strict=True):
+    for member, image, grid in zip(members, prepared.images, prepared.grids, strict=True):
         axes = [AXES.index(name) for name in member.plan.flips if name != "z"] if flips else []
         views = [chosen for count in range(len(axes) + 1) for chosen in combinations(axes, count)]
-        stream = _mean([_mirrored_slices(image, member, view) for view in views])
+        stream = _mean([_mirrored_slices(image, grid, member, view) for view in views])
         streams.append(_resampled(stream, image.shape[:3], prepared.grids[0].shape))
     return _mean(streams)
 
@@ -146,9 +147,10 @@ def finish(prediction: Prediction, volume: Volume, plan: Plan, min_confidence: f
     return mask
 
 
-def _mirrored_slices(image: np.ndarray, member: Member, axes: tuple[int, ...]) -> Iterator[np.ndarray]:
+def _mirrored_slices(image: np.ndarray, grid: ModelGrid, member: Member, axes: tuple[int, ...]) -> Iterator[np.ndarray]:
     # Axes 1 and 2 are y and x both in the image and in a slice of probabilities.
-    return (np.flip(scores, axes) for scores in probability_slices(np.flip(image, axes), member.plan, member.predict))
+    slices = refined_slices(np.flip(image, axes), grid.spacing, member.plan, member.predict)
+    return (np.flip(scores, axes) for scores in slices)
 
 
 def _mean(streams: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:

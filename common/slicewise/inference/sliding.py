@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,11 @@ from slicewise_data.core.boxes import Box, box_above, grow, whole
 
 # Maps tiles (N, C, H, W) to class probabilities (N, K, H, W).
 Predictor = Callable[[np.ndarray], np.ndarray]
+# A tile along one axis: where it starts, and its weight at each pixel.
+type _Span = tuple[int, np.ndarray]
 
 _LEAST_OVERLAP = 0.125
+_CORE_WEIGHT = 0.3
 SLAB_SLICES = 8
 # Further planes look only where the first gave some structure at least this probability, and a margin around.
 _WORTH_ANOTHER_LOOK = 0.1
@@ -41,8 +45,13 @@ def blending_weights(starts: Sequence[int], size: int) -> list[np.ndarray]:
     return [(bell / total[start - starts[0] :][:size]).astype(np.float32) for start in starts]
 
 
-def probability_slices(image: np.ndarray, plan: Plan, predict: Predictor) -> Iterator[np.ndarray]:
-    """Yield (classes, y, x) probabilities for each z of a prepared image. Only one slab of them exists at a time."""
+def probability_slices(
+    image: np.ndarray, plan: Plan, predict: Predictor, wanted: Callable[[slice], np.ndarray] | None = None
+) -> Iterator[np.ndarray]:
+    """Yield (classes, y, x) probabilities for each z of a prepared image. Only one slab of them exists at a time.
+
+    `wanted` gives the voxels of some slices that axial tiles must cover. By default that is the body.
+    """
     depth, height = len(image), plan.patch_size[0]
     if plan.planes == ["axial"]:
         height = SLAB_SLICES
@@ -61,7 +70,11 @@ def probability_slices(image: np.ndarray, plan: Plan, predict: Predictor) -> Ite
             if plane == "axial":
                 # The overlap with the previous slab already holds its axial predictions.
                 for band in range(first + carried.shape[1], last, SLAB_SLICES):
-                    slab.add(plane, _body_box(image, slice(band, min(band + SLAB_SLICES, last)), empty))
+                    slices = slice(band, min(band + SLAB_SLICES, last))
+                    if wanted:
+                        slab.cover(band, wanted(slices))
+                    else:
+                        slab.add(plane, _body_box(image, slices, empty))
             else:
                 slab.add(plane, _body_box(image, slice(first, last), empty) if plane == planes[0] else slab.found())
         for scores in sums[:, : following - first].swapaxes(0, 1):
@@ -116,28 +129,63 @@ class _Slab:
         return box and grow(box, [_MARGIN] * 3, self.sums.shape[1:])
 
     def add(self, plane: Plane, box: Box | None) -> None:
+        """Predict all of a box, in slices of one plane."""
         if box is None:
             return
-        axis, stack = PLANE_AXES[plane], along(self.image, plane)
-        target = np.moveaxis(self.sums, axis + 1, 0)
-        rows, columns = (
-            list(zip(starts := tile_starts(extent, size, limit), blending_weights(starts, size), strict=True))
-            for extent, size, limit in zip(
-                box[:axis] + box[axis + 1 :], self.plan.patch_size, stack.shape[1:3], strict=True
-            )
-        )
-        slice_offset, row_offset = (self.first, 0) if plane == "axial" else (0, self.first)
+        axis = PLANE_AXES[plane]
+        extents, limits = box[:axis] + box[axis + 1 :], along(self.image, plane).shape[1:3]
+        rows, columns = map(_spans, extents, self.plan.patch_size, limits, strict=True)
         if plane != "axial":
             rows = [(self.top, self.weights)]
         for begin in range(box[axis].start, box[axis].stop, SLAB_SLICES):
             slices = range(begin, min(begin + SLAB_SLICES, box[axis].stop))
-            tiles = list(itertools.product(rows, columns))
-            inputs = [cut_tiles(stack, slices, (row, column), self.plan) for (row, _), (column, _) in tiles]
-            outputs = np.split(self.predict(np.concatenate(inputs)), len(tiles))
-            for ((row, down), (column, across)), scores in zip(tiles, outputs, strict=True):
-                inside, placed = tile_overlap((row - row_offset, column), self.plan.patch_size, target.shape[2:])
-                scores *= np.outer(down, across)
-                target[begin - slice_offset : slices.stop - slice_offset][(..., *inside)] += scores[(..., *placed)]
+            self._predict(plane, [_Stack(slices, row, column) for row, column in itertools.product(rows, columns)])
+
+    def cover(self, begin: int, wanted: np.ndarray) -> None:
+        """Predict the axial tiles that hold the `wanted` voxels of the slices from `begin` on."""
+        (height, width), stacks = self.plan.patch_size, []
+        for row in _spans_over(wanted.any(axis=(0, 2)), height):
+            band = wanted[:, _core(row)]
+            for column in _spans_over(band.any(axis=(0, 1)), width):
+                if len(found := begin + np.flatnonzero(band[..., _core(column)].any(axis=(1, 2)))):
+                    stacks.append(_Stack(range(found[0], found[-1] + 1), row, column))
+        if stacks:
+            self._predict("axial", stacks)
+
+    def _predict(self, plane: Plane, stacks: Sequence[_Stack]) -> None:
+        image, target = along(self.image, plane), np.moveaxis(self.sums, PLANE_AXES[plane] + 1, 0)
+        slice_offset, row_offset = (self.first, 0) if plane == "axial" else (0, self.first)
+        inputs = [cut_tiles(image, slices, (row[0], column[0]), self.plan) for slices, row, column in stacks]
+        outputs = np.split(self.predict(np.concatenate(inputs)), np.cumsum([len(tiles) for tiles in inputs[:-1]]))
+        for (slices, (row, down), (column, across)), scores in zip(stacks, outputs, strict=True):
+            inside, placed = tile_overlap((row - row_offset, column), self.plan.patch_size, target.shape[2:])
+            scores *= np.outer(down, across)
+            target[slices.start - slice_offset : slices.stop - slice_offset][(..., *inside)] += scores[(..., *placed)]
+
+
+class _Stack(NamedTuple):
+    """The tiles at one place in several slices."""
+
+    slices: range
+    row: _Span
+    column: _Span
+
+
+def _spans(extent: slice, size: int, limit: int) -> list[_Span]:
+    starts = tile_starts(extent, size, limit)
+    return list(zip(starts, blending_weights(starts, size), strict=True))
+
+
+def _spans_over(wanted: np.ndarray, size: int) -> list[_Span]:
+    found = np.flatnonzero(wanted)
+    return _spans(slice(found[0], found[-1] + 1), size, len(wanted)) if len(found) else []
+
+
+def _core(span: _Span) -> slice:
+    """Where a tile counts for more than its neighbours do."""
+    start, weights = span
+    held = start + np.flatnonzero(weights >= min(_CORE_WEIGHT, weights.max()))
+    return slice(max(held[0], 0), held[-1] + 1)
 
 
 def _body_box(image: np.ndarray, slices: slice, empty: np.ndarray | None) -> Box | None:

@@ -39,6 +39,13 @@ class Channel(Record):
         return self
 
 
+class Locating(Record):
+    """The coarse pass, which the same network makes over the whole scan to find where the structures are."""
+
+    spacing: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+    planes: list[Plane] = Field(["axial"], min_length=1)
+
+
 class Plan(Record):
     """Sizes and spacings are in (z, y, x) order: towards the head, the front and the right."""
 
@@ -73,6 +80,7 @@ class Plan(Record):
     planes: list[Plane] = Field(["axial"], min_length=1)
     neighbours: int = Field(0, ge=0, le=8)
     patch_size: tuple[PatchSide, PatchSide]
+    locating: Locating | None = None
     flips: list[Axis] = Field([])
     keep_largest: list[int] = Field([])
     closing: list[int] = Field([])
@@ -93,6 +101,8 @@ class Plan(Record):
             raise ValueError(f"layers must hold each label value once, and those are {list(self.labels)}")
         if self.space == "picture" and (self.planes != ["axial"] or self.neighbours):
             raise ValueError("2D images have no other planes and no neighbouring slices")
+        if self.locating and (self.planes != ["axial"] or self.space == "picture" or self.slice_size):
+            raise ValueError("locating needs a volume, the axial plane alone, and no slice_size")
         return self
 
     @property
@@ -124,6 +134,10 @@ class Plan(Record):
             for values, channels in zip(self.layer_values, self.layer_channels, strict=True)
             for channel, value in enumerate(values, start=channels.start + 1)
         }
+
+    def for_locating(self) -> Self:
+        """The plan of the coarse pass."""
+        return self.model_copy(update={**dict(self.locating or {}), "locating": None})
 
     def colour_of(self, value: int) -> Colour:
         """The user's own colour for a structure, or else ours for its value."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from slicewise.plan.layers import derive_layers
+from slicewise.plan.locating import derive_locating
 from slicewise.plan.overrides import check_plan_overrides, overridden
 from slicewise.plan.plan import AXES, Plan
 from slicewise.plan.symmetry import Symmetry
@@ -61,6 +62,7 @@ class Planner:
         self._flips(symmetry)
         self._resolution()
         self._slicing(symmetry)
+        self._locating()
         if self.fields["space"] == "patient":
             self.fields["widest_mm"] = round(float(np.sqrt(self._extents()[:, 1:].prod(axis=1).max())), 1)
         return self._plan()
@@ -238,6 +240,12 @@ class Planner:
         largest = np.inf if whole else self.budget.patch_side
         patch = [_multiple_of_16(min(length, largest)) for length in size[1:]]
         self._decide(f"Patches of {patch[0]} x {patch[1]} pixels.", patch_size=patch)
+
+    def _locating(self) -> None:
+        plan, drawn = self._plan(), self._structures()
+        if locating := derive_locating(plan, self._extents(), drawn):
+            spacing = " x ".join(f"{value:.3g}" for value in locating.spacing)
+            self._decide(f"A coarse pass at {spacing} mm locates the structures first.", locating=locating)
 
 
 def _modality(name: str, unstated: str) -> str:

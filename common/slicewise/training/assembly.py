@@ -28,6 +28,7 @@ from slicewise.training.sampling import Patches
 from slicewise.training.settings import Settings
 from slicewise.training.slots import Slots
 from slicewise.training.small_maps import use_small_map_convs
+from slicewise.training.streams import suitable_streams
 from slicewise.training.validation import Validator
 from slicewise_data.core.errors import UsageError, describe
 
@@ -73,8 +74,9 @@ def assemble(
     if isinstance(loss, nn.Module):
         loss.to(processes.device)
     layered = LayeredLoss(loss, plan.layer_channels, settings.side_weight)
-    parts = Parts(network, layered, _optimizer(slots, network), loader, slots.build("train#inferer"))
-    per_step = size * settings.accumulation * processes.count
+    streams = _streams(network, settings, processes)
+    parts = Parts(network, layered, _optimizer(slots, network), loader, slots.build("train#inferer"), streams)
+    per_step = size * settings.accumulation * streams * processes.count
     trainer = SliceTrainer(parts, settings, processes, *_lengths(cases, plan, settings, per_step))
     slots.provide("train#trainer", trainer)
     return trainer
@@ -125,6 +127,15 @@ def _optimizer(slots: Slots, network: nn.Module) -> torch.optim.Optimizer:
     if held.isdisjoint(network.parameters()):
         raise UsageError('optimizer must be a torch optimiser with "params": "$@network.parameters()"')
     return optimizer
+
+
+def _streams(network: nn.Module, settings: Settings, processes: Processes) -> int:
+    """A batch size that the user or a recipe chose is the whole step, unless they also ask for streams."""
+    if processes.device.type == "cpu" and processes.count == 1:
+        return settings.streams or (1 if settings.batch_size else suitable_streams(network))
+    if (settings.streams or 1) > 1:
+        raise UsageError("streams has no effect on a GPU or under torchrun; raise batch_size instead")
+    return 1
 
 
 def _lengths(cases: Sequence[CachedCase], plan: Plan, settings: Settings, patches_per_step: int) -> tuple[int, int]:

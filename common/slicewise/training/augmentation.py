@@ -1,4 +1,4 @@
-"""Cutting a patch from a prepared scan, at a random angle, zoom and brightness."""
+"""Cutting a patch from a prepared scan, at a random angle and zoom, bent a little, and with another look."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import torch
 from monai.transforms import RandomizableTrait, Transform
 
 from slicewise.plan.plan import AXES, PLANE_AXES, Plan
+from slicewise.training.appearance import smooth_field, vary
 from slicewise.training.cache import CachedCase
 from slicewise.transforms.slicing import along, neighbour_indices
 from slicewise_data.core.errors import UsageError
@@ -19,6 +20,7 @@ _JITTER = 0.4
 # Shows the network the slices just beyond a structure's end, where it is most easily fooled.
 _SLICE_JITTER = 1.5
 _UNWARPED_SHARE = 0.5
+_BEND_KNOTS = 4
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,27 @@ class RandPatchd(Transform, RandomizableTrait):
     """Replaces the item's `place` by an `image` (channels, H, W) and a `label` (layers, H, W), flipped by the plan.
 
     `rotation` is the largest angle in degrees, `scale` the range of zoom, and `brightness` the largest change of
-    brightness and contrast. The warp is part of the cut, so that a turned patch has no empty corners.
+    brightness and contrast. `variation` is the strength of the changes in `appearance`, and `elastic` how many pixels
+    the patch is bent by. The warp is part of the cut, so that a turned patch has no empty corners.
     """
 
-    def __init__(self, rotation: float = 0.0, scale: tuple[float, float] = (1.0, 1.0), brightness: float = 0.0) -> None:
+    def __init__(
+        self,
+        rotation: float = 0.0,
+        scale: tuple[float, float] = (1.0, 1.0),
+        brightness: float = 0.0,
+        variation: float = 0.0,
+        elastic: float = 0.0,
+    ) -> None:
         self.rotation, self.scale, self.brightness = rotation, scale, brightness
+        self.variation, self.elastic = variation, elastic
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         item = dict(data)
         if "place" not in item:
             raise UsageError("RandPatchd cuts the patch, so it comes first in train#preprocessing, and only once")
         image, classes = self._cut(item.pop("place"))
-        return item | {"image": torch.from_numpy(image).permute(2, 0, 1), "label": torch.from_numpy(classes)}
+        return item | {"image": torch.from_numpy(image), "label": torch.from_numpy(classes)}
 
     def _cut(self, place: Place) -> tuple[np.ndarray, np.ndarray]:
         plan, random = place.plan, place.random
@@ -65,26 +76,32 @@ class RandPatchd(Transform, RandomizableTrait):
             # Air stays at the window's floor, as it does in any scan.
             changes = np.where(block[:, number] > fill, 1, 0 if fill else 1)
             block[:, number] += changes * (gain * block[:, number] + offset)
-        channels = []
-        for neighbour in block:
-            channels += [warp.image(pixels, fill) for pixels, fill in zip(neighbour, plan.fill, strict=True)]
+        patch = np.array([[warp.image(*pair) for pair in zip(planes, plan.fill, strict=True)] for planes in block])
         layers = [warp.classes(drawn) for drawn in np.moveaxis(labels[(index, *warp.window)], -1, 0)]
-        return np.stack(channels, axis=-1), np.stack(layers).astype(np.uint8)
+        for number, channel in enumerate(plan.channels) if self.variation else ():
+            vary(patch[:, number], layers[0], channel.window is not None, self.variation, random)
+        return patch.reshape(-1, *plan.patch_size), np.stack(layers).astype(np.uint8)
 
     def _warp(self, centre: np.ndarray, mirrored: np.ndarray, plan: Plan, random: np.random.Generator) -> _Warp:
         size = np.array(plan.patch_size)
         angle = np.deg2rad(random.uniform(-self.rotation, self.rotation))
         rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
         linear = rotation * np.where(mirrored, -1, 1) / random.uniform(*self.scale)
+        bend = self.elastic
         if random.random() < _UNWARPED_SHARE:
             # Interpolation blurs images and roughens labels; inference sees neither.
-            linear = np.diag(np.sign(np.diag(linear)))
+            linear, bend = np.diag(np.sign(np.diag(linear))), 0
             centre = np.round(centre - (size - 1) / 2) + (size - 1) / 2
-        reach = np.abs(linear) @ size / 2 + 1
+        reach = np.abs(linear) @ size / 2 + 1 + 3 * bend
         low, high = np.maximum(centre - reach, 0).astype(int), np.ceil(centre + reach).astype(int) + 1
-        # OpenCV counts (column, row).
-        matrix = np.column_stack([linear[::-1, ::-1], (centre - low - linear @ (size - 1) / 2)[::-1]])
-        return _Warp((slice(low[0], high[0]), slice(low[1], high[1])), matrix, plan.patch_size[::-1])
+        across = [np.arange(side, dtype=np.float32) - (side - 1) / 2 for side in plan.patch_size]
+        rows, columns = (
+            (middle + down * across[0][:, None] + sideways * across[1]).astype(np.float32)
+            for middle, (down, sideways) in zip(centre - low, linear, strict=True)
+        )
+        for positions in (rows, columns) if bend else ():
+            positions += smooth_field(plan.patch_size, _BEND_KNOTS, bend, random)
+        return _Warp((slice(low[0], high[0]), slice(low[1], high[1])), rows, columns)
 
 
 def _centre(point: np.ndarray, shape: np.ndarray, size: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -97,15 +114,14 @@ def _centre(point: np.ndarray, shape: np.ndarray, size: np.ndarray, random: np.r
 
 @dataclass(frozen=True)
 class _Warp:
-    """`matrix` takes a patch's pixels to those of the slice's `window`."""
+    """`rows` and `columns` say where each of a patch's pixels lies in the slice's `window`."""
 
     window: tuple[slice, slice]
-    matrix: np.ndarray
-    size: tuple[int, int]
+    rows: np.ndarray
+    columns: np.ndarray
 
     def image(self, pixels: np.ndarray, outside: float) -> np.ndarray:
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        return cv2.warpAffine(pixels, self.matrix, self.size, flags=flags, borderValue=outside)
+        return cv2.remap(pixels, self.columns, self.rows, cv2.INTER_LINEAR, borderValue=outside)
 
     def classes(self, drawn: np.ndarray) -> np.ndarray:
         present = np.union1d(np.flatnonzero(np.bincount(drawn.ravel())), [0])

@@ -8,14 +8,14 @@ import numpy as np
 from scipy.cluster.vq import kmeans2
 
 from slicewise.inference.cleanup import largest_piece
-from slicewise.inference.confidence import expected_dice, names_a_lesion
+from slicewise.inference.confidence import expected_dice
 from slicewise.inference.evidence import Evidence, Finding, Region
 from slicewise.inference.looks import as_text, distance_of_scan, distances, looks_of
 from slicewise.plan.experience import USUAL_DICE, USUAL_EXPONENT, Experience, Usual
 from slicewise.plan.plan import Plan
 from slicewise.training.cache import CachedCase
 from slicewise.training.partial import filled
-from slicewise_data.core.anatomy import anatomy_of
+from slicewise_data.core.anatomy import anatomy_of, names_a_lesion
 from slicewise_data.core.boxes import label_boxes
 from slicewise_data.core.drawing import Coverage
 

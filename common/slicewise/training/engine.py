@@ -24,6 +24,7 @@ from slicewise.training.optimizers import learning_rate, training_dtype
 from slicewise.training.processes import Processes
 from slicewise.training.sampling import Item, endless
 from slicewise.training.settings import Settings
+from slicewise.training.streams import Streams
 
 _AVERAGE_EVERY = 4
 # The moving average spans about this share of the steps so far.
@@ -40,6 +41,8 @@ class Parts:
     optimizer: torch.optim.Optimizer
     loader: Any
     inferer: Callable[..., Any]
+    # The batches that are computed at once.
+    streams: int = 1
 
 
 class _Outputs(nn.Module):
@@ -83,6 +86,8 @@ class SliceTrainer(Trainer):
         self._forward: nn.Module = _Outputs(self.network)
         if processes.count > 1:
             self._forward = DistributedDataParallel(self._forward, find_unused_parameters=True)
+        self._streams = Streams(self._forward, parts.streams)
+        self.batches_per_step = settings.accumulation * parts.streams
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self._schedulers: list[Any] = []
@@ -109,7 +114,7 @@ class SliceTrainer(Trainer):
         """Train from the current step. `deadline` is on the monotonic clock."""
         self.deadline, self._began, self._progress_before = deadline, time.monotonic(), self.progress
         self.state.iteration, self.state.epoch = self.steps, self.steps // self.epoch_steps
-        with exact_float32(self.device, self.dtype), closing(self.data_loader):  # type: ignore[type-var]
+        with exact_float32(self.device, self.dtype), self._streams.running(), closing(self.data_loader):  # type: ignore[type-var]
             if self.progress < 1:
                 self.run()
 
@@ -131,7 +136,7 @@ class SliceTrainer(Trainer):
         return [self.network, *average, self.optimizer, self._scaler, *self._schedulers]
 
     def _step_batches(self) -> Iterator[list[Item]]:
-        count = self.settings.accumulation
+        count = self.batches_per_step
         with closing(endless(self.loader, self.steps * count)) as batches:  # type: ignore[type-var]
             while True:
                 began = time.monotonic()
@@ -147,7 +152,10 @@ class SliceTrainer(Trainer):
         (torch.cuda.manual_seed if self.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
         if not self.network.training:
             self.network.train()
-        passes = [self._backward(batch, len(batchdata)) for batch in batchdata]
+        passes = self._streams.map(self._backward, batchdata, seed)
+        for self.state.output in passes:
+            self.fire_event(IterationEvents.FORWARD_COMPLETED)
+            self.fire_event(IterationEvents.LOSS_COMPLETED)
         loss = torch.stack([outcome["loss"] for outcome in passes]).sum().item()
         patches = []
         for outcome in passes:
@@ -161,19 +169,15 @@ class SliceTrainer(Trainer):
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return patches
 
-    def _backward(self, batch: Item, batches_in_step: int) -> Item:
+    def _backward(self, network: nn.Module, batch: Item) -> Item:
         images, label, unknown = (batch[key].to(self.device) for key in ("image", "label", "unknown"))
         with autocast(self.device, self.dtype), blamed("the network or train#inferer"):
-            outputs = self.inferer(images, self._forward)
+            outputs = self.inferer(images, network)
         outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-        self.state.output = {"image": images, "label": label, "pred": outputs[0].detach()}
-        self.fire_event(IterationEvents.FORWARD_COMPLETED)
         with blamed("loss"):
-            loss = self.loss_function(outputs, label, unknown) / batches_in_step
-            self.state.output["loss"] = loss.detach()
-            self.fire_event(IterationEvents.LOSS_COMPLETED)
+            loss = self.loss_function(outputs, label, unknown) / self.batches_per_step
             self._scaler.scale(loss).backward()
-        return self.state.output
+        return {"image": images, "label": label, "pred": outputs[0].detach(), "loss": loss.detach()}
 
     def _update_weights(self) -> None:
         if not self._schedulers:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,11 @@ from slicewise.plan.plan import Plan
 from slicewise.training.augmentation import Place, RandPatchd
 from slicewise.training.cache import CachedCase
 from slicewise.training.failures import blamed
+from slicewise.training.overviews import overview_case
 from slicewise.training.processes import Processes
 from slicewise.training.settings import Settings
 from slicewise_data.core.errors import UsageError
+from slicewise_data.core.threads import map_with_progress
 
 # A patch, or a batch of them: `image` (channels, H, W); `label` (layers, H, W), the class within each layer;
 # and `unknown` (outputs,), which marks the classes that may be present but undrawn.
@@ -31,6 +34,8 @@ Item = dict[str, Tensor]
 # Patches never run out, but a loader that shuffles needs a length.
 _LENGTH = 2**20
 _MOST_THREADS = 4
+# Of the patches placed anywhere, and of those placed on a structure.
+_COARSE_SHARES = (0.5, 0.2)
 # MONAI's random transforms keep their state in themselves, so threads take turns.
 _TRANSFORMING = threading.Lock()
 
@@ -58,6 +63,11 @@ class Patches(torch.utils.data.Dataset):
             found = np.unique(case.array("points")[:, 0], return_index=True, return_counts=True)
             for number, start, count in zip(*found, strict=True):
                 self._holders[int(number)].append((case, start, count))
+        self._overviews: dict[Path, CachedCase] = {}
+        if plan.locating:
+            self._coarse_plan = plan.for_locating()
+            overviews = map_with_progress(partial(overview_case, plan=plan), cases, "Preparing overviews")
+            self._overviews = {case.folder: overview for case, overview in zip(cases, overviews, strict=True)}
         # A body outline is in every patch anyway.
         outlines = {plan.class_of[value] for value, traits in plan.traits.items() if traits.type == "EXTERNAL"}
         drawn = self._holders.keys() - {0}
@@ -94,10 +104,14 @@ class Patches(torch.utils.data.Dataset):
         for row in range(size):
             holders = self._holders[turns[row % len(turns)] if row < on_structures else 0]
             case, start, count = holders[random.integers(len(holders))]
+            plan = self.plan
+            # What lies far from every structure matters mostly to the coarse pass.
+            if self._overviews and random.random() < _COARSE_SHARES[row < on_structures]:
+                case, plan = self._overviews[case.folder], self._coarse_plan
             point = case.array("points")[start + random.integers(count), 1:]
             unknown = np.zeros(self.plan.out_channels, bool)
             unknown[list(case.unknown)] = True
-            place = Place(case, point, self.plan, random)
+            place = Place(case, point, plan, random)
             items.append(self._cut({"place": place, "unknown": torch.from_numpy(unknown)}))
         return self._transformed(items, random) if self.transform.transforms[self._first_step :] else items
 

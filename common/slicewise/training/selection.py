@@ -71,7 +71,7 @@ class WeightSelection:
         if trainer.should_terminate:
             return
         self._steps_timed += 1
-        tiles_per_step = trainer.batch_size * trainer.settings.accumulation
+        tiles_per_step = trainer.batch_size * trainer.batches_per_step
         per_case = _FORWARD_SHARE * trainer.seconds_for_steps / self._steps_timed * self.tiles_per_case / tiles_per_step
         per_round = per_case * len(self.validator.cases)
         if math.isfinite(self.deadline) and self._steps_timed >= 3:

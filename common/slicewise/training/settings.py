@@ -33,8 +33,9 @@ class Settings(Record):
     epochs: PositiveInt | None = Field(None, description="train for this many epochs")
     epoch_steps: PositiveInt | Literal["slices"] = Field(100, description="steps per epoch; 'slices' for one pass")
     patience: PositiveInt | None = Field(None, description="stop after this many validations without a gain")
-    batch_size: PositiveInt | None = Field(None, description="patches per step; 8 on a CPU, 16 on a GPU")
+    batch_size: PositiveInt | None = Field(None, description="patches per batch; 8 on a CPU, 16 on a GPU")
     accumulation: PositiveInt = Field(1, description="batches whose gradients are summed for one step")
+    streams: PositiveInt | None = Field(None, description="batches computed at once on a CPU; by its cores")
     checkpointing: bool = Field(False, description="recompute activations to save memory")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field("auto", description="of the forward pass")
 
@@ -55,6 +56,8 @@ class Settings(Record):
     rotation: float = Field(10.0, ge=0, le=180, description="the largest rotation, in degrees")
     scale: tuple[PositiveFloat, PositiveFloat] = Field((0.9, 1.1), description="the range of random zoom")
     brightness: NonNegativeFloat = Field(0.1, description="the largest change of brightness and contrast")
+    variation: NonNegativeFloat = Field(1.0, description="how much gamma, noise, blur and organs' contrast change")
+    elastic: NonNegativeFloat = Field(1.5, description="how many pixels a patch is bent by")
 
     @field_validator("unlabelled", mode="before")
     @classmethod

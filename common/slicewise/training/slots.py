@@ -21,7 +21,7 @@ _PROVIDED = {"bundle_root", "output_dir", "device", "chosen", "network_def", "tr
 _SETTINGS_OF = {
     "loss": ("dice_weight", "boundary_weight"),
     "optimizer": ("optimizer", "learning_rate", "weight_decay", "beta2"),
-    "train#random_transforms": ("rotation", "scale", "brightness"),
+    "train#random_transforms": ("rotation", "scale", "brightness", "variation", "elastic"),
     "train#dataloader": ("batch_size",),
 }
 _SCHEDULE_SETTINGS = ("schedule", "warmup", "lowest_rate")

@@ -61,13 +61,7 @@ class ModelGrid:
 
     def classes(self, source_classes: np.ndarray) -> np.ndarray:
         """A class map on the scan's grid, brought to the model's."""
-        cropped = self.order.turn(source_classes)[self.box]
-        target = np.zeros(self.shape, np.uint8)
-        # A coarser grid must keep a lone slice or a thin stroke, though the unknown around it fills most of a voxel.
-        known = min(1.0, *np.divide(self.shape, cropped.shape)) / 2
-        scores = ([_one_hot(plane, known / (1 - known))] for plane in cropped)
-        resample_classes(scores, len(cropped), [target])
-        return target
+        return resampled_classes(self.order.turn(source_classes)[self.box], self.shape)
 
     def restore(self, scores: Iterable[Sequence[Scores]], layers: int) -> list[np.ndarray]:
         """Each layer's class map on the scan's own grid, from a stream of the model grid's slices."""
@@ -86,6 +80,15 @@ class ModelGrid:
         for target, plane in zip(turned[self.box], self.scores_in_box(slices), strict=True):
             target[:] = plane
         return self.order.turn_back(turned)
+
+
+def resampled_classes(classes: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """A (z, y, x) class map at another shape."""
+    target = np.zeros(shape, np.uint8)
+    # A coarser grid must keep a lone slice or a thin stroke, though the unknown around it fills most of a voxel.
+    known = min(1.0, *np.divide(shape, classes.shape)) / 2
+    resample_classes(([_one_hot(plane, known / (1 - known))] for plane in classes), len(classes), [target])
+    return target
 
 
 def _one_hot(plane: np.ndarray, ignored_weight: float) -> dict[int, np.ndarray]:

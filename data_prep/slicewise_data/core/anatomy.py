@@ -11,6 +11,12 @@ type Colour = tuple[int, int, int]
 
 # The ROI types of what lies in a scan without being part of the patient.
 EQUIPMENT_TYPES = ("SUPPORT", "FIXATION", "MARKER", "ISOCENTER", "REGISTRATION")
+_LESION = re.compile(
+    r"tumou?r|lesion|l[aä]e?sion|cancer|carcinom|neoplas|glioma|sarcoma|metasta|nodul|polyp|cyst(?!ic)|oedema|edema"
+    r"|necro|infarct|stroke|ha?emorrh|ha?ematom|bleed|embol|thromb|aneurysm|plaque|fracture|effusion|infect|stone"
+    r"|(?<![a-z])(?:i?[gcp]tv[pn]?|itv|mass|mets?|nodes?)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 class Concept(NamedTuple):
@@ -74,3 +80,8 @@ def colour_of(value: int) -> Colour:
 def hex_colour(colour: Colour) -> str:
     """A colour as `#rrggbb`."""
     return "#{:02x}{:02x}{:02x}".format(*colour)
+
+
+def names_a_lesion(name: str) -> bool:
+    """Whether the name is of something that a healthy scan lacks."""
+    return anatomy_of(name) is None and bool(_LESION.search(name))

@@ -1,0 +1,59 @@
+"""Making a patch look as if another scanner, protocol or contrast phase had taken it."""
+
+import cv2
+import numpy as np
+
+from slicewise.transforms.grid import IGNORED
+
+# Each is the largest change at a strength of 1. The plan's channels span about 4 from dark to bright.
+_LOG_GAMMA, _LOG_BIAS, _NOISE, _BLUR_PIXELS = 0.3, 0.15, 0.15, 1.0
+# CT values are calibrated, and only contrast agent moves them. In MR an organ may be far darker than usual.
+_OWN_CONTRAST = {"calibrated": 0.3, "standardised": 0.8}
+
+
+def vary(
+    stack: np.ndarray, classes: np.ndarray, is_calibrated: bool, strength: float, random: np.random.Generator
+) -> None:
+    """Change one channel's (slices, H, W) `stack` in place. `classes` (H, W) belongs to its middle slice."""
+    floor = stack.min()
+    stack -= floor
+    if random.random() < 0.25:
+        stack *= _own_contrast(stack[len(stack) // 2], classes, is_calibrated, strength, random)
+    if random.random() < 0.3:
+        mean = stack.mean()
+        stack **= np.float32(np.exp(strength * _LOG_GAMMA * random.uniform(-1, 1)))
+        stack *= mean / max(stack.mean(), 1e-6)
+    if not is_calibrated and random.random() < 0.3:
+        stack *= np.exp(smooth_field(classes.shape, 3, strength * _LOG_BIAS, random))
+    if len(stack) > 1 and random.random() < 0.15:
+        # Thicker slices: each takes in some of its neighbours.
+        padded = np.concatenate([stack[:1], stack, stack[-1:]])
+        stack += np.float32(min(strength * random.random(), 1) / 3) * (padded[:-2] + padded[2:] - 2 * stack)
+    if random.random() < 0.15:
+        sigma = strength * _BLUR_PIXELS * random.uniform(0.4, 1)
+        stack[:] = [cv2.GaussianBlur(pixels, (0, 0), sigma) for pixels in stack]
+    if random.random() < 0.15:
+        noise = random.standard_normal(stack.shape, np.float32) * np.float32(strength * _NOISE * random.random())
+        stack += noise * (stack > 0)
+    stack += floor
+
+
+def smooth_field(shape: tuple[int, ...], knots: int, deviation: float, random: np.random.Generator) -> np.ndarray:
+    """Random values about 0 that change slowly over an (H, W) patch."""
+    values = random.normal(0, deviation, (knots, knots)).astype(np.float32)
+    return cv2.resize(values, (shape[1], shape[0]), interpolation=cv2.INTER_CUBIC)
+
+
+def _own_contrast(
+    pixels: np.ndarray, classes: np.ndarray, is_calibrated: bool, strength: float, random: np.random.Generator
+) -> np.ndarray:
+    """A factor for each pixel that makes about half of the structures brighter or darker than their surroundings."""
+    # Brightening only the drawn part of a structure would teach the network to find the strokes.
+    if (classes == IGNORED).any():
+        return np.ones((), np.float32)
+    largest = strength * _OWN_CONTRAST["calibrated" if is_calibrated else "standardised"]
+    shifts = random.uniform(-largest, largest, IGNORED) * (random.random(IGNORED) < 0.5)
+    shifts[0] = 0
+    levels = np.bincount(classes.ravel(), pixels.ravel(), IGNORED) / np.bincount(classes.ravel(), None, IGNORED).clip(1)
+    factors = np.exp(shifts / levels.clip(1)).astype(np.float32)
+    return cv2.blur(factors[classes], (3, 3))

@@ -1,0 +1,31 @@
+"""The training cases at the scale at which a model locates its structures."""
+
+import numpy as np
+from filelock import FileLock
+
+from slicewise.plan.plan import Plan
+from slicewise.training.cache import CachedCase
+from slicewise.transforms.grid import resampled_classes
+from slicewise.transforms.overview import overview_of
+from slicewise_data.core.files import atomic_path, digest
+
+
+def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
+    """The case's coarse twin, which is kept in its folder."""
+    folder = case.folder / digest(plan.locating, plan.spacing)
+    if not (folder / "points.npy").exists():
+        folder.mkdir(exist_ok=True)
+        with FileLock(folder / ".lock"):
+            if not (folder / "points.npy").exists():
+                for name, array in _arrays(case, plan).items():
+                    with atomic_path(folder / f"{name}.npy") as partial:
+                        np.save(partial, array)
+    return CachedCase(folder, case.unknown)
+
+
+def _arrays(case: CachedCase, plan: Plan) -> dict[str, np.ndarray]:
+    drawn, points = case.array("classes"), case.array("points").copy()
+    image = overview_of(case.array("image"), case.array("spacing"), plan)
+    layers = [resampled_classes(layer, image.shape[:3]) for layer in np.moveaxis(drawn, -1, 0)]
+    points[:, 1:] = (points[:, 1:] + 0.5) * np.divide(image.shape[:3], drawn.shape[:3])
+    return {"image": image, "classes": np.stack(layers, axis=-1), "points": points}

@@ -1,0 +1,76 @@
+"""The coarse pass that locates the structures, and training in several streams."""
+
+import numpy as np
+import pytest
+import torch
+from ignite.engine import Events
+from training_support import Watch, same_weights, train_tiny, write_small
+
+from slicewise.inference import segmenter
+from slicewise.plan.plan import Plan
+from slicewise.training.streams import Streams
+from slicewise_data.core.volume import Volume
+
+PLAN = Plan(
+    labels={1: "kidney"},
+    modality="CT",
+    channels=[{"window": (0, 100)}],
+    window_range=(0, 1),
+    patch_size=(32, 32),
+    locating={"spacing": (4, 4, 4), "planes": ["axial", "coronal"]},
+)
+
+
+class Threshold:
+    """A network that calls whatever is bright a kidney, and counts its tiles."""
+
+    tiles = 0
+
+    def __call__(self, tiles):
+        self.tiles += len(tiles)
+        inside = ((tiles - 0.3) / 0.4).clip(0, 1)
+        return np.concatenate([1 - inside, inside], axis=1)
+
+
+def segmented(voxels, plan):
+    network, volume = Threshold(), Volume(voxels, np.eye(4))
+    prepared = segmenter.prepare(volume, [plan], any_size=True)
+    return segmenter.predict(prepared, [segmenter.Member(plan, network)]).classes[0], network.tiles
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_locating_keeps_each_structure_whole_drops_specks_and_spares_most_tiles(seed):
+    random, shape = np.random.default_rng(seed), (127, 113, 61)
+    balls = np.zeros(shape, bool)
+    for centre in random.uniform(0, shape, (2, 3)):
+        balls |= np.linalg.norm(np.moveaxis(np.indices(shape), 0, -1) - centre, axis=-1) < random.uniform(9, 22)
+    speckled = balls.copy()
+    speckled[tuple(random.integers(shape, size=(30, 3)).T)] = True
+    once, all_tiles = segmented(100.0 * speckled, PLAN.model_copy(update={"locating": None}))
+    twice, tiles = segmented(100.0 * speckled, PLAN)
+    assert np.array_equal(once, speckled) and twice[balls].all()
+    assert np.count_nonzero(twice & ~balls) <= 5 and tiles < all_tiles / 3
+
+
+def test_streams_give_the_gradients_of_their_batches_in_turn():
+    torch.manual_seed(0)
+    network, batches = torch.nn.Conv2d(1, 2, 3), list(torch.randn(4, 2, 1, 8, 8))
+
+    def gradients(count):
+        network.zero_grad()
+        streams = Streams(network, count)
+        with streams.running():
+            streams.map(lambda twin, batch: twin(batch).square().mean().backward(), batches, seed=0)
+        return network.weight.grad.clone()
+
+    assert torch.allclose(gradients(1), gradients(2), atol=1e-6)
+
+
+def test_a_run_in_streams_takes_more_patches_and_repeats_with_dropout(tmp_path):
+    data = write_small(tmp_path / "data")
+    network = {"_target_": "UNet", "spatial_dims": 2, "channels": [4, 8], "strides": [2], "dropout": 0.5}
+    for name in ("one", "other"):
+        patches = Watch(Events.ITERATION_COMPLETED, lambda trainer: len(trainer.state.output))
+        train_tiny(data, tmp_path / name, {"train#handlers": [patches]}, network=network, streams=3, steps=4)
+        assert patches.seen == [6] * 4
+    assert same_weights(tmp_path / "one", tmp_path / "other")
