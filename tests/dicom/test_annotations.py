@@ -242,7 +242,7 @@ def test_an_id_that_the_name_holds_is_not_struck(tmp_path, name, patient_id, sho
 def test_a_file_named_after_the_patient_is_not_quoted(folder, images):
     pydicom.dcmwrite(folder / "RS.Doe.Jane.dcm", version(images, 1, "20240102"))
     _, _, output = converted(save(folder, version(images, 2, "20240101"), structure_set(slices(), {})))
-    assert "Jane" not in str(rows(output)) and "took the labels from file-" in str(rows(output))
+    assert "Jane" not in str(rows(output)) and "took the labels from RS.file-" in str(rows(output))
 
 
 def test_a_copy_with_another_uid_is_harmless(folder, images):
