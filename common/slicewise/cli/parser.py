@@ -103,7 +103,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     check = command("check", "list a data set's problems, draw its labels and explain its plan", "slicewise_check")
     check.add_argument("dataset_dir", metavar="DATASET", type=_path)
-    check.add_argument("--structures", help="only these, separated by commas")
+    check.add_argument("--structures", help="only these, separated by commas, or those of a structures.csv")
     _add_channels(check)
     check.add_argument("--minutes", type=_positive, help="the training time to plan for")
 
