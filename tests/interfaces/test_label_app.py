@@ -10,6 +10,7 @@ import pydicom
 import pytest
 import requests
 import SimpleITK as sitk
+from partial_labels import scribbled
 from scipy import ndimage
 from support import dice, save_nifti, slicewise, small_case, unavailable, write_annotated, write_study
 
@@ -413,3 +414,19 @@ def test_peoples_labels_on_a_pacs_are_saved_labels(start, own, orthanc, tmp_path
         if series["MainDicomTags"]["Modality"] == "RTSTRUCT":
             requests.delete(f"{orthanc.root}/series/{series['ID']}", auth=orthanc.credentials).raise_for_status()
     assert start(own, orthanc.url).datastore().get_labeled_images() == [labelled["P0002"]]
+
+
+def test_train_takes_scribbles_from_slicer_and_the_scans_without_a_label(start, own, tmp_path, monkeypatch):
+    truth = scans(tmp_path / "scans", {"a": 40, "b": 41, "bare": 42}, small_case)
+    app, jobs = start(own, tmp_path / "scans"), []
+    for name in "ab":
+        strokes = scribbled(truth[name].voxels, 9, margin=3)
+        segments = np.select([strokes == 9, strokes == 0], [0, 5], strokes.astype(int)).astype(np.uint8)
+        drawn = Structures(segments, truth[name].affine, phantom.LABELS | {5: "background"})
+        formats.write_labels(drawn, tmp_path / "upload.seg.nrrd")
+        app.datastore().save_label(name, str(tmp_path / "upload.seg.nrrd"), "final", {})
+    monkeypatch.setattr("slicewise.training.job.TrainingJob.run", lambda job: jobs.append(job))
+    app.train({"model": "organs"})
+    (bare,), learnt = jobs[0].dataset.unlabelled, {case.name: case for case in jobs[0].dataset.cases}
+    assert (bare.name, bare.read().shape) == ("bare", SMALL)
+    assert np.array_equal(learnt["b"].read(None)[1].ignored, strokes == 9)

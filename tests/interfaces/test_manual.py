@@ -15,7 +15,7 @@ from slicewise.cli.parser import make_parser
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need minutes, a server or a checkpoint. Other tests run them; here their options are checked.
-SLOW = re.compile(r"slicewise (compare|import|label|listen|demo)|https://|--send ")
+SLOW = re.compile(r"slicewise (compare|crossvalidate|import|label|listen|demo)|https://|--send ")
 
 
 def commands(page):

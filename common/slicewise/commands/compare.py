@@ -3,31 +3,22 @@
 import io
 import logging
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
+from slicewise.commands.entrants import Entrant, Judges
 from slicewise.commands.train import configured_trainer
-from slicewise.inference.model import Model, load
-from slicewise.inference.segmenter import Member
-from slicewise.metrics.pairs import pair_of
-from slicewise.metrics.scores import bootstrap, dice
-from slicewise.networks import build_network
 from slicewise.reports.pages import render
 from slicewise.store.bundle import Bundle
 from slicewise.training.job import TrainingJob
 from slicewise.training.publish import check_destination
 from slicewise_data.core.errors import InputError, SlicewiseError, describe
 from slicewise_data.core.files import atomic_path, write_csv, write_text
-from slicewise_data.core.structures import Structures
-from slicewise_data.core.volume import Volume
-from slicewise_data.datasets.splits import split
-from slicewise_data.datasets.survey import read_as, survey
+from slicewise_data.datasets.survey import survey
 
 _log = logging.getLogger(__name__)
 BASELINE = "baseline_unet"
@@ -37,7 +28,9 @@ _AS_GOOD = 0.005
 _USELESS_DICE, _POOR_DICE = 0.2, 0.5
 # The rest of the time converts the networks and scores them.
 _TRAINING_SHARE = 0.75
-_CLOSING_SECONDS = 10
+_CLOSING_SECONDS, _SECONDS_TO_LOAD = 10, 2
+# Other cases may be larger than the one that was timed.
+_SAFETY = 1.5
 _COLUMNS = (
     "network",
     "dice",
@@ -74,41 +67,66 @@ def compare(
     dataset, chosen = jobs[BASELINE].dataset, jobs[BASELINE].settings
     surveyed = survey(dataset, chosen.structures)
     surveyed.raise_problems()
-    pictures = next(iter(surveyed.prints.values())).space == "picture"
-    _, validation = split(dataset.cases, chosen.split_seed, chosen.fold, chosen.folds, pictures)
-    deadline = began + 60 * minutes
-    share = _TRAINING_SHARE * (deadline - time.monotonic()) / 60 / len(jobs)
-    entrants, rows = [], list[dict[str, Any]]()
-    for name, job in jobs.items():
-        _log.info("\n%s, for %.1f minutes", name, share)
+    validation = jobs[BASELINE].split(surveyed)[1]
+    judges = Judges(validation, surveyed, chosen.missing == "unknown", output / "cache.work")
+    shortened = {case.name: case for case in judges.cases}
+    dataset = replace(dataset, cases=[shortened.get(case.name, case) for case in dataset.cases])
+    jobs = {
+        name: replace(job, dataset=dataset, surveyed=surveyed, held_out=list(shortened)) for name, job in jobs.items()
+    }
+    deadline = began + 60 * minutes - _CLOSING_SECONDS
+    share = _TRAINING_SHARE * (deadline - time.monotonic()) / len(jobs)
+    entrants, rows, overheads = [], list[dict[str, Any]](), list[float]()
+    for place, (name, job) in enumerate(jobs.items()):
+        start = time.monotonic()
+        # Where converting and scoring take longer than was allowed for, the later networks train for less.
+        seconds = min(share, (deadline - start) / (len(jobs) - place) - float(np.mean(overheads or [0])))
         try:
-            replace(job, minutes=share, began=time.monotonic(), surveyed=surveyed).run()
-            entrants.append(_Entrant(name, load(job.output, job.device)))
+            if seconds <= 0:
+                raise InputError(f"no time was left of the {minutes:g} minutes; allow more")
+            _log.info("\n%s, for %.1f minutes", name, seconds / 60)
+            replace(job, minutes=seconds / 60, began=start).run()
+            trained_until = min(time.monotonic(), start + seconds)
+            entrant = Entrant(name, job.output, job.device, seconds / 60)
+            entrant.score(judges, range(1))
+            entrants.append(entrant)
+            overheads.append(time.monotonic() - trained_until)
         except SlicewiseError as error:
             _log.warning("%s failed: %s", name, error)
             rows.append({"network": name, "error": describe(error)})
     if not entrants:
         raise InputError(f"no network could be trained: {rows[0]['error']}")
-    scored, slowest = 0, 0.0
-    # Case by case, so that all networks have been scored on the same ones when time runs out.
-    while scored < len(validation) and (not scored or time.monotonic() + slowest + _CLOSING_SECONDS < deadline):
-        start, case = time.monotonic(), validation[scored]
-        volume, truth = read_as(case, surveyed.labels, surveyed.traits)
-        undrawn = surveyed.uncontoured.get(case.name, ()) if chosen.missing == "unknown" else ()
-        for entrant in entrants:
-            entrant.score(volume, truth, surveyed.labels.keys() - undrawn)
-        scored, slowest = scored + 1, max(slowest, time.monotonic() - start)
+    # All networks are scored on the same cases: as many as there is time for.
+    per_case = _SAFETY * sum(entrant.slowest for entrant in entrants)
+    spare = deadline - time.monotonic() - _SECONDS_TO_LOAD * len(entrants)
+    scored = min(1 + max(int(spare / per_case), 0), len(validation))
+    for entrant in entrants if scored > 1 else ():
+        entrant.score(judges, range(1, scored))
     rows += (trained := [entrant.row() for entrant in entrants])
-    advised, advice = advise(trained)
+    advised, advice = advise(trained, judges.measure)
     for row in trained:
         row["advised"] = "yes" if row["network"] == advised else ""
     rows.sort(key=lambda row: -row.get("dice", -1))
-    write_csv(output / "comparison.csv", _COLUMNS, rows)
+    renamed = {
+        column: column.replace("dice", "dice" if judges.measure == "Dice" else "agreement") for column in _COLUMNS
+    }
+    table = [{renamed[column]: value for column, value in row.items()} for row in rows]
+    write_csv(output / "comparison.csv", list(renamed.values()), table)
     with atomic_path(output / "comparison.png") as partial:
-        partial.write_bytes(plot := _plot(trained))
-    page = render("comparison.html", rows=rows, advice=advice, minutes=round(share, 1), cases=scored, plot=plot)
+        partial.write_bytes(plot := _plot(trained, judges.measure))
+    shortest = round(min(entrant.minutes for entrant in entrants), 1)
+    page = render(
+        "comparison.html", rows=rows, advice=advice, minutes=shortest, cases=scored, plot=plot, measure=judges.measure
+    )
     write_text(output / "report.html", page)
-    _log.info("\n%-14s %6s %12s %8s %8s", "network", "Dice", "parameters", "GFLOPs", "seconds")
+    _log.info(
+        "\n%-14s %6s %12s %8s %8s",
+        "network",
+        "Dice" if judges.measure == "Dice" else "agrees",
+        "parameters",
+        "GFLOPs",
+        "seconds",
+    )
     for row in (row for row in rows if not row["error"]):
         _log.info("%(network)-14s %(dice)6.3f %(parameters)12d %(gflops_per_volume)8.1f %(seconds_per_volume)8.2f", row)
     where = f" It is in {output / advised}." if advised else ""
@@ -117,19 +135,21 @@ def compare(
         raise InputError(f"{len(rows) - len(trained)} network(s) could not be trained; see {output / 'comparison.csv'}")
 
 
-def advise(rows: Sequence[Mapping[str, Any]]) -> tuple[str | None, str]:
+def advise(rows: Sequence[Mapping[str, Any]], measure: str = "Dice") -> tuple[str | None, str]:
     """The network to use, if any is of use, and a sentence that says why."""
     best = max(row["dice"] for row in rows)
     as_good = [row for row in rows if row["dice"] >= max(best - _AS_GOOD, _USELESS_DICE)]
     if not as_good:
         return None, (
-            f"No network is advised: the best Dice is only {best:.3f}. "
+            f"No network is advised: the best {measure} is only {best:.3f}. "
             "Allow more minutes, and look over the labels with slicewise check."
         )
     row = min(as_good, key=lambda row: row["seconds_per_volume"])
-    advice = f"Use {row['network']}: Dice {row['dice']:.3f}, and the quickest within {_AS_GOOD} of the best."
+    advice = f"Use {row['network']}: {measure} {row['dice']:.3f}, and the quickest within {_AS_GOOD} of the best."
     if row["dice"] < _POOR_DICE:
         advice += " Do not rely on it yet: train it for longer or on more cases."
+    if measure != "Dice":
+        advice += " The labels are partial, so the scores tell only how well the masks agree with what was drawn."
     return row["network"], advice
 
 
@@ -148,49 +168,7 @@ def _job(
     return job
 
 
-class _Entrant:
-    """A trained network, and what it has scored and cost so far."""
-
-    def __init__(self, name: str, model: Model) -> None:
-        self.name, self.model, self.predict = name, model, model.members[0].predict
-        self.dice: list[float] = []
-        self.volumes, self.tiles, self.seconds = 0, 0, 0.0
-        # A scan that it would turn down must count against it.
-        model.min_confidence = 0
-        model.members = [Member(model.plan, self._counting)]
-
-    def score(self, volume: Volume, truth: Structures, values: Collection[int]) -> None:
-        """Segment a case, and add its time and its mean Dice over these labels."""
-        began = time.perf_counter()
-        mask = self.model.segment(volume)
-        self.volumes, self.seconds = self.volumes + 1, self.seconds + time.perf_counter() - began
-        own_values, scores = {value: value for value in values}, []
-        for value in values:
-            box, drawn, found = pair_of(truth, mask, value, own_values, is_flat=len(mask.layers) == 1)
-            score = dice(drawn, found if truth.ignored is None else found & ~truth.ignored[box])
-            if score is not None:
-                scores.append(score)
-        self.dice += [float(np.mean(scores))] if scores else []
-
-    def row(self) -> dict[str, Any]:
-        """Its row of comparison.csv."""
-        plan = self.model.plan
-        with torch.device("meta"), FlopCounterMode(display=False) as counter:
-            network = build_network(self.model.bundles[0].network_definition()).eval()
-            network(torch.zeros(1, plan.in_channels, *plan.patch_size))
-        figures = dict(zip(("dice", "dice_low", "dice_high"), bootstrap(self.dice or [0.0]), strict=True))
-        figures["gflops_per_volume"] = counter.get_total_flops() * self.tiles / self.volumes / 1e9
-        figures["seconds_per_volume"] = self.seconds / self.volumes
-        parameters = sum(parameter.numel() for parameter in network.parameters())
-        rounded = {key: round(value, 4) for key, value in figures.items()}
-        return {"network": self.name, "error": "", "parameters": parameters, **rounded}
-
-    def _counting(self, tiles: np.ndarray) -> np.ndarray:
-        self.tiles += len(tiles)
-        return self.predict(tiles)
-
-
-def _plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
+def _plot(rows: Sequence[Mapping[str, Any]], measure: str) -> bytes:
     from matplotlib.figure import Figure
 
     figure = Figure((11, 3.6), layout="constrained")
@@ -202,7 +180,7 @@ def _plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
         panel.set(xscale="log", xlabel=title)
         panel.tick_params(axis="x", which="minor", labelbottom=False)
         panel.grid(alpha=0.3)
-    panels[0].set_ylabel("Validation Dice")
+    panels[0].set_ylabel(f"Validation {measure}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(rows), frameon=False)
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
     return buffer.getvalue()

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from slicewise.training.publish import work_folder
 from slicewise_data import formats
 from slicewise_data.core.errors import InputError, NotApplicableError, describe
 from slicewise_data.core.files import digest, read_json, stamp, write_json
+from slicewise_data.core.volume import Volume
+from slicewise_data.datasets.case import Unlabelled
 
 _log = logging.getLogger(__name__)
 _DEFAULT_MINUTES = 5.0
@@ -29,7 +32,9 @@ class Training(TrainTask):
     """Fine-tunes a trained model, or trains a template, in the process that MONAI Label starts for it."""
 
     def __init__(self, served: ServedModel) -> None:
-        super().__init__("Learn from the saved labels. The model is replaced only by one that validates as well.")
+        super().__init__(
+            "Learn from the labels and the other scans. Only a model that validates as well replaces this one."
+        )
         self.served, self.work = served, work_folder(served.home.root)
 
     def config(self) -> dict[str, Any]:
@@ -56,23 +61,27 @@ class Training(TrainTask):
         write_json(self.work / "left_out.json", left_out)
         try:
             with self.served.current.in_use():
-                self._train(request, pairs, Sides(self.served, datastore))
+                self._train(request, pairs, _unlabelled(datastore, self.served), Sides(self.served, datastore))
         finally:
             # Last, since MONAI Label shows only the last lines.
             for image, cause in left_out.items():
                 _log.warning("The label of %s is left out: %s", image, cause)
         return self.stats()
 
-    def _train(self, request: dict[str, Any], pairs: dict[str, dict[str, str]], sides: Sides) -> None:
+    def _train(
+        self, request: dict[str, Any], pairs: dict[str, dict[str, str]], unlabelled: list[Unlabelled], sides: Sides
+    ) -> None:
         current, held_out = self.served.current, sides.held_out(list(pairs))
         trainer = configured_trainer(current.root, None, self.served.home.root)
         trainer.minutes, trainer.max_epochs = request.get("minutes", _DEFAULT_MINUTES), request.get("max_epochs")
+        pairs = {image: pair | {"patient": sides.store.patient_of(image)} for image, pair in pairs.items()}
         trainer.dataset.data = [pair for image, pair in pairs.items() if image not in held_out]
         trainer.validation.data = [pairs[image] for image in held_out]
         if current.is_trained:
             trainer.settings = trainer.settings | {"finetune": str(current.root)}
         job = trainer.job(time.monotonic())
         job.dataset.names, job.dataset.traits = self.served.labels, self.served.traits
+        job.dataset.unlabelled = unlabelled
         job.to_beat = current if current.is_trained else None
         try:
             job.run()
@@ -120,3 +129,13 @@ class Training(TrainTask):
             raise InputError("it holds none of this model's structures")
         formats.write_labels(labels, path)
         return path
+
+
+def _unlabelled(store: FolderStore, served: ServedModel) -> list[Unlabelled]:
+    """The scans without a saved label. One on a server is fetched only when there is time to segment it."""
+
+    def read(image: str) -> Volume:
+        return formats.read_volume(served.scan_for(Path(store.get_image_uri(image))))
+
+    images = sorted(store.get_unlabeled_images())
+    return [Unlabelled(image, (), partial(read, image), store.patient_of(image)) for image in images]

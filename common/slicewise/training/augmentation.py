@@ -1,8 +1,9 @@
 """Cutting a patch from a prepared scan, at a random angle and zoom, bent a little, and with another look."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import cv2
 import numpy as np
@@ -59,12 +60,21 @@ class RandPatchd(Transform, RandomizableTrait):
         image, classes = self._cut(item.pop("place"))
         return item | {"image": torch.from_numpy(image), "label": torch.from_numpy(classes)}
 
+    def stronger(self) -> Self:
+        """For a model's own masks, which teach it something only on images that it finds harder."""
+        strong = copy.copy(self)
+        strong.rotation, strong.brightness = min(2 * self.rotation, 180), 2.5 * self.brightness
+        strong.variation, strong.elastic = 1.5 * self.variation, 1.5 * self.elastic
+        strong.scale = (self.scale[0] ** 2, self.scale[1] ** 2)
+        return strong
+
     def _cut(self, place: Place) -> tuple[np.ndarray, np.ndarray]:
         plan, random = place.plan, place.random
         plane = plan.planes[random.integers(len(plan.planes))]
         axis = PLANE_AXES[plane]
         stack, labels = along(place.case.array("image"), plane), along(place.case.array("classes"), plane)
         index = int(np.clip(place.point[axis] + round(random.normal(0, _SLICE_JITTER)), 0, len(stack) - 1))
+        index = place.case.nearest_known(axis, index)
         mirrored = np.array([name in plan.flips and random.random() < 0.5 for name in AXES])
         centre = _centre(np.delete(place.point, axis), np.array(stack.shape[1:3]), np.array(plan.patch_size), random)
         warp = self._warp(centre, np.delete(mirrored, axis), plan, random)

@@ -118,6 +118,10 @@ class SliceTrainer(Trainer):
             if self.progress < 1:
                 self.run()
 
+    def restart_batches(self) -> None:
+        """Drop the batches that were cut ahead, once the data set has changed."""
+        self._are_batches_stale = True
+
     def snapshot(self) -> dict[str, Any]:
         """All that `restore` needs to carry on."""
         return {
@@ -137,13 +141,15 @@ class SliceTrainer(Trainer):
 
     def _step_batches(self) -> Iterator[list[Item]]:
         count = self.batches_per_step
-        with closing(endless(self.loader, self.steps * count)) as batches:  # type: ignore[type-var]
-            while True:
-                began = time.monotonic()
-                with blamed("train#dataloader"):
-                    step = [next(batches) for _ in range(count)]
-                self.seconds_for_data += time.monotonic() - began
-                yield step
+        while True:
+            self._are_batches_stale = False
+            with closing(endless(self.loader, self.steps * count)) as batches:  # type: ignore[type-var]
+                while not self._are_batches_stale:
+                    began = time.monotonic()
+                    with blamed("train#dataloader"):
+                        step = [next(batches) for _ in range(count)]
+                    self.seconds_for_data += time.monotonic() - began
+                    yield step
 
     def _iteration(self, engine: Any, batchdata: Any) -> Any:
         began = time.monotonic()

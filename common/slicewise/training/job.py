@@ -20,10 +20,12 @@ from slicewise.plan.overrides import check_plan_overrides
 from slicewise.plan.plan import Plan
 from slicewise.plan.rules import Budget, Planner
 from slicewise.store.bundle import Bundle
-from slicewise.training import finetune, verdict
+from slicewise.store.seen import Seen
+from slicewise.training import finetune, unlabelled, verdict
 from slicewise.training.assembly import assemble, attach_handlers, initial_network
 from slicewise.training.cache import CachedCase, cache_cases, release_arrays
 from slicewise.training.calibration import calibrated, with_experience
+from slicewise.training.course import Course, Outcome
 from slicewise.training.evaluator import named_metrics
 from slicewise.training.failures import memory_advice
 from slicewise.training.monitor import Monitor
@@ -33,9 +35,11 @@ from slicewise.training.resume import Checkpoints
 from slicewise.training.selection import WeightSelection
 from slicewise.training.settings import Settings
 from slicewise.training.slots import Slots
-from slicewise.training.validation import Scores, Validator
+from slicewise.training.teacher import Teacher
+from slicewise.training.validation import Validator
 from slicewise_data.core.errors import InputError, SlicewiseError, UsageError
 from slicewise_data.core.files import digest, exclusive, remove_partial_files, stamp
+from slicewise_data.core.text import is_url
 from slicewise_data.datasets import Case, Dataset
 from slicewise_data.datasets.splits import split
 from slicewise_data.datasets.survey import Survey, survey
@@ -45,6 +49,8 @@ _log = logging.getLogger(__name__)
 _CLOSING_SECONDS = 4.0
 # On a CPU, many small steps learn more than few large ones.
 _CPU_BATCH_SIZE, _GPU_BATCH_SIZE = 8, 16
+# Up to this many patients, and from this many steps, the validation cases are worth more learnt from than held out.
+_FEW_PATIENTS, _STEPS_TO_LEARN_FROM_ALL = 30, 300
 
 
 @dataclass
@@ -98,6 +104,9 @@ class TrainingJob:
             self.definition = source
         if isinstance(self.settings.pretrained, Path) and not self.settings.pretrained.is_file():
             raise UsageError(f"the pretrained weights {self.settings.pretrained} do not exist")
+        source_of_scans = self.settings.unlabelled
+        if source_of_scans and not is_url(source_of_scans) and not Path(source_of_scans).expanduser().exists():
+            raise UsageError(f"the unlabelled input {source_of_scans} does not exist")
         if self.settings.checkpointing and not is_own(self.definition):
             raise UsageError(f"checkpointing has no effect on {self.definition['_target_']}; leave it out")
 
@@ -131,37 +140,42 @@ class TrainingJob:
         surveyed.raise_problems()
         if settings.missing != "unknown":
             surveyed = replace(surveyed, uncontoured={})
-        training, validation = self._split(surveyed)
+        training, validation = self.split(surveyed)
         plan = self._plan(surveyed, training, processes)
         self.definition = with_channels(self.definition, plan.in_channels, plan.out_channels)
         network = initial_network(self.definition, plan, settings, processes.device)
         if processes.leads:
-            for note in surveyed.notes():
+            for note in surveyed.notes(settings.missing):
                 _log.info(note)
             _log.info("Training on %d cases, validating on %d.", len(training), len(validation))
-        cached = self._cache(training, plan, surveyed, processes, work)
+        teacher = self._teacher(surveyed, training, plan, work)
+        joining = validation if self._learns_from_all() else []
+        cached = self._cache([*training, *joining], plan, surveyed, processes, work)
         plan = with_experience(plan, cached)
+        cached, reserve = cached[: len(training)], cached[len(training) :]
         deadline = math.inf if self.minutes is None else self.began + 60 * self.minutes - _CLOSING_SECONDS
         if processes.from_leader(time.monotonic() > deadline):
             raise InputError(f"reading the data took all of the {self.minutes:g} minutes; allow more")
 
         files = [(case.name, stamp(case.files)) for case in (*training, *validation)]
+        files += [(scan.name, stamp(scan.files)) for scan in (teacher.scans if teacher else ())]
         chosen = plan.model_dump(), settings.model_dump(), self.definition, self.slots.identity()
         identity = digest(__version__, files, *chosen, self.minutes, processes.count)
         tiles = max(count_tiles(case.array("classes").shape[:3], plan) for case in cached[:20])
         with self._opened_slots(network, processes):
             trainer = assemble(self.slots, network, cached, plan, settings, processes)
-            validator = Validator(validation, surveyed.uncontoured)
+            validator = Validator(validation, surveyed.uncontoured, settings.missing == "unknown")
             evaluator = attach_handlers(self.slots, trainer, validator, plan, self.handlers)
             selection = WeightSelection(trainer, evaluator, tiles, deadline)
-            checkpoints = Checkpoints(selection, work / "checkpoint.pt", identity)
+            course = Course(selection, cached, reserve, teacher, surveyed.one_piece())
+            checkpoints = Checkpoints(course, work / "checkpoint.pt", identity)
             with closing(Monitor(selection, work)) if processes.leads else nullcontext():
                 trainer.fit(deadline)
                 if not processes.leads:
                     return
-                outcome = selection.final()
+                outcome = course.final()
         if outcome:
-            self._publish(selection, *outcome, surveyed, len(training))
+            self._publish(selection, outcome, surveyed, training)
         checkpoints.discard()
         if trainer.diverged:
             kept = "the best weights before that were kept" if outcome else "no model was written"
@@ -176,24 +190,61 @@ class TrainingJob:
         """Prepare the cases, and clear away what earlier runs left in a cache that is this run's alone."""
         if processes.count == 1:
             remove_partial_files(work)
-        cached = cache_cases(training, plan, self.settings.cache_dir or work / "cache", surveyed.uncontoured)
+        root, find_gaps = self.settings.cache_dir or work / "cache", self.settings.missing == "unknown"
+        cached = cache_cases(training, plan, root, surveyed.uncontoured, find_gaps)
         if processes.count == 1 and not self.settings.cache_dir:
             for stale in set((work / "cache").iterdir()) - {case.folder for case in cached}:
                 shutil.rmtree(stale, ignore_errors=True)
         return cached
 
+    def _teacher(self, surveyed: Survey, training: Sequence[Case], plan: Plan, work: Path) -> Teacher | None:
+        scans = list(self.dataset.unlabelled)
+        if self.settings.unlabelled:
+            scans += unlabelled.scans_in(self.settings.unlabelled, plan, work)
+        # The survey may cover more cases than this run has, as it does for one fold of several.
+        labelled, learnt = [*surveyed.dataset.cases, *surveyed.dataset.test_cases], {case.name for case in training}
+        held_back = [case for case in surveyed.dataset.cases if case.name not in learnt] + surveyed.dataset.test_cases
+        scans = unlabelled.usable(scans, labelled, held_back)
+        known = {print_.digest for print_ in surveyed.prints.values()}
+        return Teacher(scans, known, work / "unlabelled") if scans else None
+
+    def _learns_from_all(self) -> bool:
+        """Whether the validation cases join the training once they are scored. Those that were chosen never do."""
+        settings = self.settings
+        is_chosen = self.held_out or self.to_beat or self.dataset.validation_names or settings.fold is not None
+        if is_chosen or settings.all_cases is not None:
+            return bool(settings.all_cases and not is_chosen)
+        epoch_steps = settings.epoch_steps if isinstance(settings.epoch_steps, int) else 1
+        steps = settings.steps or (settings.epochs or math.inf) * epoch_steps
+        # These rely on validating to the end.
+        is_watched = settings.patience or not all(
+            map(self.slots.is_shipped, ("validate#key_metric", "validate#handlers"))
+        )
+        patients = len({case.patient for case in self.dataset.cases})
+        return patients <= _FEW_PATIENTS and steps >= _STEPS_TO_LEARN_FROM_ALL and not is_watched
+
     def _publish(
-        self, selection: WeightSelection, weights: dict[str, torch.Tensor], scores: Scores, surveyed: Survey, cases: int
+        self, selection: WeightSelection, outcome: Outcome, surveyed: Survey, training: Sequence[Case]
     ) -> None:
-        trainer, cleanup = selection.trainer, scores.helpful_cleanup(surveyed.one_piece())
+        trainer, scores, validation = selection.trainer, outcome.scores, selection.validator.cases
+        cleanup = scores.helpful_cleanup(surveyed.one_piece())
         chosen = {key: cleanup[key] for key in cleanup.keys() - self.plan_overrides.keys()}
         plan = calibrated(selection.plan.model_copy(update=chosen), scores.samples)
-        facts = verdict.facts(trainer, plan, scores, cases, self.began, self.dataset.credit)
+        learnt = [*training, *validation] if outcome.joined_at else training
+        facts = verdict.facts(trainer, plan, outcome, len(learnt), self.began, self.dataset.credit)
+        digests = {name: print_.digest for name, print_ in surveyed.prints.items()}
+        seen = Seen.of_scans(
+            [*(digests[case.name] for case in learnt), *outcome.guessed], [digests[case.name] for case in validation]
+        )
+        if self.settings.finetune:
+            seen |= Seen.of_bundles([Bundle.find(self.settings.finetune)]) or Seen()
         if not self.to_beat or verdict.beats(self.to_beat, plan, scores, selection.validator, trainer.device):
-            publish(TrainedModel(self.template, self.definition, plan, weights, facts, self.choices), self.output)
+            model = TrainedModel(self.template, self.definition, plan, outcome.weights, facts, self.choices, seen)
+            publish(model, self.output)
             verdict.report(facts, self.output)
 
-    def _split(self, surveyed: Survey) -> tuple[list[Case], list[Case]]:
+    def split(self, surveyed: Survey) -> tuple[list[Case], list[Case]]:
+        """The training and the validation cases."""
         cases, settings = self.dataset.cases, self.settings
         # A fold is the user's own choice of validation cases, so it goes before the data set's.
         held_out = set(self.held_out or (self.dataset.validation_names if settings.fold is None else ()))

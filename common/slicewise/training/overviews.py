@@ -1,5 +1,7 @@
 """The training cases at the scale at which a model locates its structures."""
 
+from dataclasses import replace
+
 import numpy as np
 from filelock import FileLock
 
@@ -20,7 +22,7 @@ def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
                 for name, array in _arrays(case, plan).items():
                     with atomic_path(folder / f"{name}.npy") as partial:
                         np.save(partial, array)
-    return CachedCase(folder, case.unknown)
+    return replace(case, folder=folder)
 
 
 def _arrays(case: CachedCase, plan: Plan) -> dict[str, np.ndarray]:

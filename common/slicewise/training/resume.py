@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from ignite.engine import Events
 
-from slicewise.training.selection import WeightSelection
+from slicewise.training.course import Course
 from slicewise_data.core.files import atomic_path
 
 _log = logging.getLogger(__name__)
@@ -22,8 +22,8 @@ _SHARE_OF_TIME = 0.005
 class Checkpoints:
     """`identity` covers the version, data, plan and settings: the checkpoint of any other run is not taken up."""
 
-    def __init__(self, selection: WeightSelection, path: Path, identity: str) -> None:
-        self.selection, self.trainer, self.path, self.identity = selection, selection.trainer, path, identity
+    def __init__(self, course: Course, path: Path, identity: str) -> None:
+        self.course, self.trainer, self.path, self.identity = course, course.trainer, path, identity
         self._saved_at, self._cost = time.monotonic(), 0.0
         processes = self.trainer.processes
         saved = torch.load(path, "cpu", weights_only=True) if processes.leads and path.exists() else None
@@ -32,7 +32,7 @@ class Checkpoints:
             self.trainer.restore(saved["trainer"])
             # Once more after the user's handlers, of which one may load starting weights.
             self.trainer.add_event_handler(Events.STARTED, lambda: self.trainer.restore(saved.pop("trainer")))
-            selection.restore(saved["selection"])
+            course.restore(saved["course"])
             _log.info("Resuming at step %d, %.0f%% through", self.trainer.steps, 100 * self.trainer.progress)
         if processes.leads:
             self.trainer.add_event_handler(Events.ITERATION_COMPLETED, self._save_if_due)
@@ -48,7 +48,7 @@ class Checkpoints:
         if trainer.should_terminate or not (waited > _SECONDS_BETWEEN or is_cheap):
             return
         with atomic_path(self.path) as partial:
-            state = {"identity": self.identity, "trainer": trainer.snapshot(), "selection": self.selection.snapshot()}
+            state = {"identity": self.identity, "trainer": trainer.snapshot(), "course": self.course.snapshot()}
             torch.save(state, partial)
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - began

@@ -56,22 +56,28 @@ class Patches(torch.utils.data.Dataset):
         steps = self.transform.transforms
         cuts_itself = bool(steps) and isinstance(steps[0], RandPatchd)
         self._cut = steps[0] if cuts_itself else RandPatchd()
-        self._first_step = int(cuts_itself)
+        self._strong_cut, self._first_step = self._cut.stronger(), int(cuts_itself)
+        self._overviews: dict[Path, CachedCase] = {}
+        self.use(cases)
+
+    def use(self, cases: Sequence[CachedCase]) -> None:
+        """Cut the patches from these cases from now on. One that is listed twice is drawn twice as often."""
+        plan = self.plan
         # By class: the cases that hold it, each with its rows in `points`.
-        self._holders: dict[int, list[tuple[CachedCase, int, int]]] = defaultdict(list)
+        holders: dict[int, list[tuple[CachedCase, int, int]]] = defaultdict(list)
         for case in cases:
             found = np.unique(case.array("points")[:, 0], return_index=True, return_counts=True)
             for number, start, count in zip(*found, strict=True):
-                self._holders[int(number)].append((case, start, count))
-        self._overviews: dict[Path, CachedCase] = {}
+                holders[int(number)].append((case, start, count))
         if plan.locating:
             self._coarse_plan = plan.for_locating()
-            overviews = map_with_progress(partial(overview_case, plan=plan), cases, "Preparing overviews")
-            self._overviews = {case.folder: overview for case, overview in zip(cases, overviews, strict=True)}
+            new = [case for case in dict.fromkeys(cases) if case.folder not in self._overviews]
+            overviews = map_with_progress(partial(overview_case, plan=plan), new, "Preparing overviews")
+            self._overviews |= {case.folder: overview for case, overview in zip(new, overviews, strict=True)}
         # A body outline is in every patch anyway.
         outlines = {plan.class_of[value] for value, traits in plan.traits.items() if traits.type == "EXTERNAL"}
-        drawn = self._holders.keys() - {0}
-        self._structures = sorted(drawn - outlines) or sorted(drawn) or [0]
+        drawn = holders.keys() - {0}
+        self._holders, self._structures = holders, sorted(drawn - outlines) or sorted(drawn) or [0]
 
     def __len__(self) -> int:
         return _LENGTH
@@ -112,7 +118,8 @@ class Patches(torch.utils.data.Dataset):
             unknown = np.zeros(self.plan.out_channels, bool)
             unknown[list(case.unknown)] = True
             place = Place(case, point, plan, random)
-            items.append(self._cut({"place": place, "unknown": torch.from_numpy(unknown)}))
+            cut = self._strong_cut if case.is_guessed else self._cut
+            items.append(cut({"place": place, "unknown": torch.from_numpy(unknown)}))
         return self._transformed(items, random) if self.transform.transforms[self._first_step :] else items
 
     def _transformed(self, items: list[Item], random: np.random.Generator) -> list[Item]:

@@ -37,22 +37,26 @@ class WeightSelection:
         self.best_dice, self.lowest_loss = 0.0, math.inf
         self.validated_at, self.validations_without_gain = 0.0, 0
         self._seconds = deadline - time.monotonic()
-        self._steps_timed = 0
+        self._steps_timed, self._has_stopped = 0, False
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
 
     def final(self) -> tuple[dict[str, Tensor], Scores] | None:
         """The weights to keep and their scores; None if training diverged before there were any."""
         trainer = self.trainer
         if not trainer.diverged:
-            scores = self._validate(self.deadline)
+            scores = self.validate(self.deadline)
             # Scores on fewer cases cannot be compared with earlier ones, and the end of a schedule is its best guess.
             is_partial = scores.cases < len(self.validator.cases)
             if is_partial or self.best_merit is None or scores.merit >= self.best_merit:
-                return self._weights(), scores
+                return self.weights(), scores
         if self.best_weights is None:
             return None
         trainer.averaged.load_state_dict(self.best_weights)
-        return self.best_weights, self._validate(self.deadline)
+        return self.best_weights, self.validate(self.deadline)
+
+    def stop_validating(self) -> None:
+        """For the rest of the run, which then has all the time that is left."""
+        self._has_stopped, self.trainer.deadline = True, self.deadline
 
     def snapshot(self) -> dict[str, Any]:
         """All that `restore` needs to carry on."""
@@ -68,7 +72,7 @@ class WeightSelection:
 
     def _after_step(self) -> None:
         trainer = self.trainer
-        if trainer.should_terminate:
+        if trainer.should_terminate or self._has_stopped:
             return
         self._steps_timed += 1
         tiles_per_step = trainer.batch_size * trainer.batches_per_step
@@ -91,17 +95,18 @@ class WeightSelection:
                 trainer.terminate()
         elif self.best_merit is None and trainer.steps % _SNAPSHOT_EVERY == 0 and is_lowest:
             # Until something is validated, these are what a diverging run falls back on.
-            self.lowest_loss, self.best_weights = trainer.smooth_loss, self._weights()
+            self.lowest_loss, self.best_weights = trainer.smooth_loss, self.weights()
 
     def _has_stalled(self) -> bool:
-        scores = self._validate()
+        scores = self.validate()
         self.validations_without_gain += 1
         if self.best_merit is None or scores.merit > self.best_merit:
             self.best_merit, self.best_dice = scores.merit, scores.mean(self.plan)
-            self.best_weights, self.validations_without_gain = self._weights(), 0
+            self.best_weights, self.validations_without_gain = self.weights(), 0
         return self.validations_without_gain >= (self.trainer.settings.patience or math.inf)
 
-    def _validate(self, deadline: float = math.inf) -> Scores:
+    def validate(self, deadline: float = math.inf) -> Scores:
+        """Score the present weights on the validation cases, or on as many as `deadline` allows."""
         trainer = self.trainer
         predict = TorchPredictor(trainer.averaged, self.plan, trainer.device, trainer.dtype)
         scores = self.evaluator.validate(predict, trainer.state.epoch, deadline)
@@ -109,7 +114,8 @@ class WeightSelection:
             listener(scores)
         return scores
 
-    def _weights(self) -> dict[str, Tensor]:
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of the present weights."""
         state = self.trainer.averaged.state_dict()
         return {
             key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, tensor in state.items()

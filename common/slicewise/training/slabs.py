@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,10 +30,11 @@ def slab_of(case: Case, surveyed: Survey, folder: Path) -> Case:
     affine = volume.affine.copy()
     affine[:, 3] += start * affine[:, axis]
     paths = (folder / f"{digest(case.name, number)}.npy" for number in range(len(labels.layers) + 2))
+    inside: tuple[Any, ...] = (..., slice(start, start + count), *[slice(None)] * (2 - axis))
 
     def kept(array: np.ndarray) -> np.ndarray:
         with atomic_path(path := next(paths)) as partial:
-            np.save(partial, array[(..., slice(start, start + count), *[slice(None)] * (2 - axis))])
+            np.save(partial, array[inside])
         return np.asarray(np.load(path, mmap_mode="r"))
 
     slab = replace(volume, voxels=kept(volume.voxels), affine=affine, header=None)

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ import numpy as np
 from slicewise.inference import segmenter
 from slicewise.inference.cleanup import clean
 from slicewise.inference.confidence import judge
+from slicewise.inference.evidence import Witness
 from slicewise.inference.plausibility import implausibility
-from slicewise.inference.sliding import Predictor
+from slicewise.inference.sliding import Predictor, likely_classes
 from slicewise.plan.plan import Plan
 from slicewise.training.cache import CachedCase, write_entry
 from slicewise.transforms.grid import IGNORED
@@ -98,8 +99,13 @@ class Teacher:
         image, grid = prepared.images[0], prepared.grids[0]
         classes = np.zeros((len(plan.layer_values), *grid.shape), np.uint8)
         is_sure = np.zeros(classes.shape, bool)
-        slices = segmenter.probabilities(prepared, [segmenter.Member(plan, predict)])
-        judgement = judge(segmenter.restored(_noted(slices, plan, classes, is_sure), image, grid, plan).evidence, plan)
+        witness = Witness(plan)
+        for index, scores in enumerate(segmenter.probabilities(prepared, [segmenter.Member(plan, predict)])):
+            by_layer = [scores[channels] for channels in plan.layer_channels]
+            witness.see([likely_classes(own) for own in by_layer])
+            classes[:, index] = [own.argmax(axis=0) for own in by_layer]
+            is_sure[:, index] = [own.max(axis=0) >= _SURE for own in by_layer]
+        judgement = judge(witness.evidence(image, np.array(grid.spacing)), plan)
         if judgement.doubt:
             raise NotApplicableError(f"it is unlike the training scans: {judgement.doubt}")
         if judgement.overall is not None and judgement.overall < judgement.acceptable:
@@ -113,15 +119,6 @@ class Teacher:
         folder = self.folder / digest(self.turn, scan.name)
         write_entry(folder, image, list(classes), grid, plan)
         return CachedCase(folder, tuple(plan.class_of[value] for value in doubtful), is_guessed=True), content
-
-
-def _noted(slices: Iterable[np.ndarray], plan: Plan, classes: np.ndarray, is_sure: np.ndarray) -> Iterator[np.ndarray]:
-    """Pass the probabilities on, and note each voxel's likeliest class and whether it is sure."""
-    for index, scores in enumerate(slices):
-        for layer, channels in enumerate(plan.layer_channels):
-            classes[layer, index] = scores[channels].argmax(axis=0)
-            is_sure[layer, index] = scores[channels].max(axis=0) >= _SURE
-        yield scores
 
 
 def _convinces(expected_dice: float | None, value: int, plan: Plan) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from scipy import sparse
+from scipy import ndimage, sparse
 from scipy.sparse.csgraph import laplacian as graph_laplacian
 from scipy.sparse.linalg import splu
 
@@ -30,8 +30,13 @@ def grown(image: np.ndarray, strokes: np.ndarray, spacing: Sequence[float]) -> n
     axis = _drawing_axis(strokes)
     for pixels, plane in zip(np.moveaxis(image, axis, 0), np.moveaxis(classes, axis, 0), strict=True):
         is_open = plane == IGNORED
-        if is_open.any() and (plane[~is_open] > 0).any():
-            box = grow(box_above(is_open[None])[1:], [1, 1], plane.shape)  # type: ignore[index]
+        if not (in_structures := ~is_open & (plane > 0)).any():
+            continue
+        # No walk is needed where background strokes bar every way to a structure.
+        is_reached = ndimage.binary_propagation(in_structures, mask=plane > 0)
+        plane[~is_reached] = 0
+        if found := box_above((is_open & is_reached)[None]):
+            box = grow(found[1:], [1, 1], plane.shape)
             plane[box] = _walked(pixels[box].astype(np.float32), plane[box])
     return np.where(_may_hide_a_structure(strokes, spacing, axis), strokes, classes)
 
@@ -67,12 +72,12 @@ def _structures(strokes: np.ndarray) -> dict[int, tuple[slice, ...]]:
 
 
 def _reaches(strokes: np.ndarray, spacing: Sequence[float], axis: int) -> dict[int, float]:
-    """How far each structure may lie from its strokes within a slice: half as far as they are long, in mm."""
+    """How far each structure may lie from its strokes within a slice: as far as they are long, in mm."""
     in_plane, reaches = np.delete(spacing, axis), {}
     for number, box in _structures(strokes).items():
         planes = np.moveaxis(strokes[box] == number, axis, 0)
         lengths = [np.hypot(*(np.ptp(np.argwhere(plane), axis=0) + 1) * in_plane) for plane in planes if plane.any()]
-        reaches[number] = float(np.max(lengths)) / 2
+        reaches[number] = float(np.max(lengths))
     # A dab in a round structure says little of its size, so the others lend it theirs.
     least = max(np.median(list(reaches.values()) or [0]), _LEAST_REACH_PIXELS * in_plane.max())
     return {number: max(reach, float(least)) for number, reach in reaches.items()}

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -37,9 +37,12 @@ class StructurePrint:
     intensities: np.ndarray
     # Whether it is drawn on some slices only.
     has_gaps: bool = False
-    # Along z in mm, where the label tells; and whether it meets the scan's first or last slice.
+    # Along z in mm, where the label tells, and how much longer it may be between drawn slices.
     length: float | None = None
+    slack: float = 0.0
+    # Whether it meets the scan's first or last slice; and the area of its larger end over that of its largest slice.
     is_cut: bool = False
+    bluntness: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,9 @@ def fingerprint(image: Volume, labels: Structures) -> Fingerprint:
         structure = _structure(mask, voxels[(slice(None), *box)], box, middle, spacing)
         if image.space == "patient" and drawing.coverage != "strokes":
             is_cut = box[0].start == 0 or box[0].stop == shape[0]
-            structure = replace(structure, length=float(len(mask) * spacing[0]), is_cut=is_cut)
+            areas = np.count_nonzero(mask, axis=(1, 2))
+            bluntness = float(max(areas[0], areas[-1]) / areas.max())
+            structure = replace(structure, length=float(len(mask) * spacing[0]), is_cut=is_cut, bluntness=bluntness)
         if gaps := drawing.gaps.get(value):
             structure = _across_gaps(structure, mask, order.axes.index(gaps.axis), gaps.step, spacing)
         structures[value] = structure
@@ -178,8 +183,10 @@ def _width(mask: np.ndarray, spacing: np.ndarray) -> float:
     return float(4 * np.count_nonzero(mask) * spacing[1] * spacing[2] / outline)
 
 
-def _is_one_piece(mask: np.ndarray) -> bool:
-    pieces = np.bincount(ndimage.label(mask, np.ones((3, 3, 3)))[0].ravel())[1:]
+def _is_one_piece(mask: np.ndarray, reach: Sequence[int] = (0, 0, 0)) -> bool:
+    """Pieces count as joined if they touch once each has grown by `reach` voxels."""
+    joined = ndimage.maximum_filter(mask, [2 * side + 1 for side in reach])
+    pieces = np.bincount(ndimage.label(joined, np.ones((3, 3, 3)))[0][mask])
     return bool(pieces.max() > 0.98 * pieces.sum())
 
 
@@ -189,8 +196,17 @@ def _across_gaps(found: StructurePrint, mask: np.ndarray, axis: int, step: int, 
     thickened[axis] *= step
     is_measurable = found.length and drawn.shape[axis] > 1
     length = float(len(mask) * spacing[0] + thickened[0] - spacing[0]) if is_measurable else None
-    width = _width(drawn, thickened)
-    return replace(found, width=width, is_one_piece=_is_one_piece(drawn), has_gaps=True, length=length)
+    # From one drawn slice to the next, a slanting structure moves sideways by as much as they are apart.
+    reach = np.ceil(thickened[axis] / 2 / spacing).astype(int)
+    reach[axis] = 0
+    return replace(
+        found,
+        width=_width(drawn, thickened),
+        is_one_piece=_is_one_piece(drawn, reach.tolist()),
+        has_gaps=True,
+        length=length,
+        slack=float(thickened[0] - spacing[0]),
+    )
 
 
 def _widths_between_strokes(strokes: np.ndarray, ignored: np.ndarray, spacing: np.ndarray) -> dict[int, float]:

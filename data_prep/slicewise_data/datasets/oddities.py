@@ -10,7 +10,7 @@ from slicewise_data.core.errors import SlicewiseError, describe
 from slicewise_data.core.threads import map_with_progress
 from slicewise_data.core.volume import SUV
 from slicewise_data.datasets.case import Case, Problem
-from slicewise_data.datasets.fingerprint import Fingerprint, scan_digest
+from slicewise_data.datasets.fingerprint import Fingerprint, StructurePrint, scan_digest
 
 _KINDS = {"patient": "a scan with an orientation", "array": "a volume without an orientation", "picture": "a 2D image"}
 # Protocols differ by less than this in voxel size and in the span of their values; units differ by ten or more.
@@ -18,7 +18,9 @@ _MOST_RATIO = 7
 # Contrast agent moves an organ's values by less, and the usual offset of stored CT values is 1000 or 1024.
 _MOST_SHIFT_HU = 700
 # Shares of a structure's usual length.
-_SHORT_SHARE, _STEADY_SHARE = 0.55, 0.7
+_TINY_SHARE, _SHORT_SHARE, _STEADY_SHARE = 0.25, 0.55, 0.7
+# The area of an end, as a share of the structure's largest slice.
+_BLUNT_END = 0.8
 
 
 def odd_cases(prints: Mapping[str, Fingerprint], modalities: Sequence[str] | None) -> list[Problem]:
@@ -62,16 +64,19 @@ def short_structures(prints: Mapping[str, Fingerprint], labels: Mapping[int, str
             others = [own for other, own in lengths.items() if other != case]
             low, usual = np.percentile(others, [25, 50]) if len(others) > 1 else (0, 0)
             # Lesions come in all sizes, so only a structure whose length is steady can be too short.
-            if (
-                length < _SHORT_SHARE * usual
-                and low > _STEADY_SHARE * usual
-                and not prints[case].structures[value].is_cut
-            ):
+            if low > _STEADY_SHARE * usual and _looks_unfinished(prints[case].structures[value], usual):
                 sentences.append(
                     f"In {case}, {name} is only {length:.0f} mm long, where it is about {usual:.0f} mm in the others. "
                     "If it is unfinished, complete it: what lies beyond its ends counts as background."
                 )
     return sentences
+
+
+def _looks_unfinished(structure: StructurePrint, usual_length: float) -> bool:
+    """An organ that is merely small tapers at both ends. One that was left unfinished stops at a wide slice."""
+    longest = (structure.length or 0) + structure.slack
+    share = _SHORT_SHARE if structure.bluntness >= _BLUNT_END else _TINY_SHARE
+    return longest < share * usual_length and not structure.is_cut
 
 
 def copies(cases: Sequence[Case], prints: Mapping[str, Fingerprint]) -> list[Problem]:
