@@ -161,3 +161,16 @@ def test_the_check_page_names_no_patient_through_a_path(tmp_path):
     assert result.status == 1 and "Erika.dcm" in result.err
     assert not re.search("Müller|Erika|Schmidt", (tmp_path / "check.html").read_text("utf-8"))
     assert len(listing(tmp_path / "check.html")["lines"]) == 1
+
+
+def test_masks_beside_dicom_do_not_bring_the_patients_name_into_a_report(model, tmp_path):
+    for seed, (folder, name) in enumerate((("Mueller Erika", "Müller^Erika"), ("patient_2", "Anonymous^Patient"))):
+        image, labels = small_case(seed)
+        tags = {"SpecificCharacterSet": "ISO_IR 192", "PatientName": name}
+        write_study(tmp_path / "data" / folder / "dicom", seed, image.shape, **tags)
+        save_nifti(np.uint8(labels[1]), labels.affine, tmp_path / "data" / folder / "masks/liver.nii.gz")
+    data = tmp_path / "data"
+    for call in (["check", data], ["evaluate", model, "--dataset_dir", data], ["segment", model, data]):
+        slicewise(*call, "--output_dir", tmp_path / call[0]).succeeded()
+        text = "".join(path.read_text("utf-8") for path in (tmp_path / call[0]).glob("[!.]*.[ch][st]*"))
+        assert "patient_2" in text and not re.search("M(ü|ue)ller|Erika", text)

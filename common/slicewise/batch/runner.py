@@ -17,11 +17,10 @@ from slicewise.batch.task import Task, Work
 from slicewise.system.console import printable
 from slicewise.system.process import quick_thread_switches
 from slicewise_data.core.errors import InputError, UsageError
+from slicewise_data.core.threads import LARGEST_OVERLAPPED
 from slicewise_data.datasets.inputs import Input, Selection, find_inputs
 
 _log = logging.getLogger(__name__)
-# Above this many voxels, a scan has the memory to itself.
-_LARGEST_OVERLAPPED = 150_000_000
 
 
 def find_scans(source: Path, output: Path, selection: Selection) -> list[Input]:
@@ -165,4 +164,4 @@ def run_batch(task: Task, inputs: Sequence[Input]) -> None:
 
 
 def _is_large(work: Work) -> bool:
-    return work.volume is not None and work.volume.voxels.size > _LARGEST_OVERLAPPED
+    return work.volume is not None and work.volume.voxels.size > LARGEST_OVERLAPPED

@@ -20,6 +20,7 @@ from slicewise_data.core.drawing import SCORED_ON, drawing_of
 from slicewise_data.core.errors import SlicewiseError, describe
 from slicewise_data.core.orientation import AxisOrder
 from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
 from slicewise_data.datasets import Case
 from slicewise_data.datasets.survey import read_as
 
@@ -65,20 +66,34 @@ class CaseScores:
         return not self.error, float(np.mean(scores or [1.0]))
 
 
-def score_case(
-    case: Case, predictions: Predictions, scored: Scored, tolerance: float, to_beat: CaseScores | None = None
-) -> CaseScores:
+@dataclass
+class Attempt:
+    """A case's scan and labels with the mask to score, which is empty if there is an `error`."""
+
+    case: Case
+    image: Volume
+    truth: Structures
+    prediction: Prediction
+    error: str = ""
+
+    @classmethod
+    def at(cls, case: Case, predictions: Predictions, scored: Scored) -> Attempt:
+        """Read the case, and get its mask."""
+        image, truth = read_as(case, scored.labels, scored.traits)
+        try:
+            return cls(case, image, truth, scored.in_regions(predictions.of(case, image, scored.labels, scored.traits)))
+        except (SlicewiseError, OSError) as error:
+            empty = Structures(np.zeros(image.shape, np.uint8), image.affine)
+            return cls(case, image, truth, Prediction(empty, has_own_values=False), describe(error))
+
+
+def score_case(attempt: Attempt, scored: Scored, tolerance: float, to_beat: CaseScores | None = None) -> CaseScores:
     """Score each structure that is drawn in the case. Without a usable mask, all of them count as missed.
 
     The case gets slices for the viewer unless it does at least as well as `to_beat`.
     """
-    image, truth = read_as(case, scored.labels, scored.traits)
-    scores = CaseScores(case.name)
-    try:
-        prediction = scored.in_regions(predictions.of(case, image, scored.labels, scored.traits))
-    except (SlicewiseError, OSError) as error:
-        prediction = Prediction(Structures(np.zeros(image.shape, np.uint8), image.affine), has_own_values=False)
-        scores.error = describe(error)
+    case, image, truth, prediction = attempt.case, attempt.image, attempt.truth, attempt.prediction
+    scores = CaseScores(case.name, error=attempt.error)
     mask, own_values = prediction.mask, scored.values_in(prediction)
     # A file that names its structures may name none of these. A label map has them all, if only as absent.
     if not scored.surveyed.fixed_values and not scored.surveyed.readings[case.name].names:

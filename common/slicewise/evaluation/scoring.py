@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,18 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from slicewise.evaluation.cases import CaseScores, score_case
+from slicewise.evaluation.cases import Attempt, CaseScores, score_case
 from slicewise.evaluation.fairness import counted_cases, notices
 from slicewise.evaluation.matching import Scored
 from slicewise.evaluation.predictions import ModelPredictions, Predictions
 from slicewise.evaluation.report import WORST_SHOWN, evaluation_page
 from slicewise.metrics.scores import METRICS, bootstrap
 from slicewise.reports.results import Table
+from slicewise.system.process import quick_thread_switches
 from slicewise_data.core.errors import InputError, UsageError
 from slicewise_data.core.files import write_csv, write_text
-from slicewise_data.datasets import Dataset
+from slicewise_data.core.threads import LARGEST_OVERLAPPED
+from slicewise_data.datasets import Case, Dataset
 from slicewise_data.datasets.remarks import grouped
 from slicewise_data.datasets.survey import survey
 
@@ -87,14 +90,7 @@ def evaluate(
     surveyed = survey(dataset, measure=False)
     surveyed.raise_problems()
     scored = Scored.of(surveyed, predictions.plan if isinstance(predictions, ModelPredictions) else None)
-    cases: list[CaseScores] = []
-    shown: list[CaseScores] = []
-    for case in tqdm(dataset.cases, "Scoring", leave=False, disable=None):
-        best_shown = shown[-1] if len(shown) == WORST_SHOWN else None
-        cases.append(score_case(case, predictions, scored, tolerance, best_shown))
-        shown = sorted([*shown, cases[-1]], key=lambda scores: scores.rank)
-        if len(shown) > WORST_SHOWN:
-            shown.pop().slices = None
+    cases = _score_each(dataset.cases, predictions, scored, tolerance)
     scored.refuse_other_numbering(
         Counter(pair for case in cases for pair in case.suspects), Counter(v for case in cases for v in case.drawn)
     )
@@ -135,6 +131,34 @@ def evaluate(
         _log.warning(warning)
     _log.info("%s; see %s", result.mean_in_words, output / "report.html")
     return result
+
+
+def _score_each(cases: Sequence[Case], predictions: Predictions, scored: Scored, tolerance: float) -> list[CaseScores]:
+    """One case is scored while the next is segmented. Only the worst keep their slices."""
+    done: list[CaseScores] = []
+    shown: list[CaseScores] = []
+
+    def score(attempt: Attempt) -> None:
+        done.append(score_case(attempt, scored, tolerance, shown[-1] if len(shown) == WORST_SHOWN else None))
+        shown[:] = sorted([*shown, done[-1]], key=lambda scores: scores.rank)
+        if len(shown) > WORST_SHOWN:
+            shown.pop().slices = None
+
+    with ThreadPoolExecutor(1) as scorer, quick_thread_switches():
+        scoring = None
+        for case in tqdm(cases, "Scoring", leave=False, disable=None):
+            attempt = Attempt.at(case, predictions, scored)
+            if scoring:
+                scoring.result()
+            if attempt.image.voxels.size > LARGEST_OVERLAPPED:
+                score(attempt)
+            else:
+                scoring = scorer.submit(score, attempt)
+            # Or it would stay in memory beside the next.
+            del attempt
+        if scoring:
+            scoring.result()
+    return done
 
 
 def _drop_unknown(cases: Sequence[CaseScores], scored: Scored) -> list[str]:

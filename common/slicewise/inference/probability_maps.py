@@ -37,7 +37,9 @@ class ProbabilityMaps:
         """Each map in slices, paired with those of `labels`, so that none is ever whole. What is left out is 0."""
         cropped = np.ascontiguousarray(self._grid.order.turn(labels)[self._grid.box])
         for value, number in self._plan.class_of.items():
-            yield value, zip(self._grid.scores_in_box(self._slices(number)), cropped, strict=True)
+            pairs = zip(self._grid.scores_in_box(self._slices(number)), cropped, strict=True)
+            # After a coarse pass, most slices are all 0. The first stays, to show that there is a map.
+            yield value, (pair for index, pair in enumerate(pairs) if not index or pair[0].max() > 0)
 
     def _slices(self, number: int) -> Iterator[np.ndarray]:
         return ((plane.astype(np.int32) << _DROPPED_BITS).view(np.float32) for plane in self._kept[number])

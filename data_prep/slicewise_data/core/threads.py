@@ -11,6 +11,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 # More threads would mostly add memory: each holds a whole scan.
 _THREADS = 2
+# Above this many voxels, a scan has the memory to itself.
+LARGEST_OVERLAPPED = 150_000_000
 
 
 def map_with_progress[Item, Result](

@@ -169,4 +169,6 @@ def _find_dicom(contents: Contents, folder: Path, masks: Path | None, series: Ch
     for item in found:
         contents.images, contents.read_dicom = item.files, item.read
         contents.patient = item.info.patient_id if item.info else ""
+        if item.info and item.info.patient.is_named_in(contents.name):
+            contents.name = item.name
     return bool(found)

@@ -19,6 +19,7 @@ from slicewise_data.datasets.studies import study_inputs
 from slicewise_data.dicom.archive import Archive, Rejected
 from slicewise_data.dicom.channels import Candidate, Channels, by_study
 from slicewise_data.dicom.headers import Frame, SeriesInfo
+from slicewise_data.dicom.patient import Patient
 from slicewise_data.dicom.series import Series
 from slicewise_data.dicom.sources import Source, zip_members
 
@@ -176,7 +177,8 @@ def find_inputs(
     search = Search(root, bool(selection.descriptions or selection.uids))
     if not search.is_filtered:
         shown = pictures if selection.pictures or not (images or inputs) else []
-        inputs += _file_inputs([*images, *shown], base, 1 if selection.pictures else selection.channels)
+        files = _file_inputs([*images, *shown], base, 1 if selection.pictures else selection.channels)
+        inputs += _without_names(list(files), inputs, base)
     return with_unique_keys([replace(item, search=search) for item in inputs])
 
 
@@ -280,6 +282,28 @@ def _file_inputs(paths: Sequence[Path], base: Path, channels: int) -> Iterator[I
             groups[key, path.name].append(path)
     for (key, _), files in groups.items():
         yield Input(files[0].relative_to(base).as_posix(), key, str(files[0]), files, origin=digest(files[0]))
+
+
+def _without_names(files: list[Input], dicom: Sequence[Input], base: Path) -> list[Input]:
+    """Image files go by their paths, less any part that names a patient whose DICOM lies in the same top folder."""
+    patients: dict[str, set[Patient]] = defaultdict(set)
+    for item in dicom if files else ():
+        if item.info and item.files:
+            folders = item.files[0].relative_to(base).parts[:-1]
+            patients[folders[0] if folders else ""].add(item.info.patient)
+
+    def hidden(path: str) -> str:
+        parts = path.split("/")
+        nearby = patients[""] | patients[parts[0]]
+        return "/".join(
+            f"withheld-{digest(part)[:8]}" if any(patient.is_named_in(part) for patient in nearby) else part
+            for part in parts
+        )
+
+    keys = [hidden(item.key) for item in files]
+    return [
+        replace(item, key=key, name=item.name.replace(item.key, key, 1)) for item, key in zip(files, keys, strict=True)
+    ]
 
 
 def _with_data_files(paths: Sequence[Path]) -> Iterator[Path]:

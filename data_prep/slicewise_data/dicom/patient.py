@@ -18,6 +18,8 @@ _OTHER_WORDS = """
 """
 _ORGAN_WORDS = " ".join(f"{organ.meaning} {organ.spellings}" for organ in ORGANS)
 _CONTOURING_WORDS = frozenset(re.findall(r"[a-z]+", f"{_OTHER_WORDS} {_ORGAN_WORDS}".lower()))
+# Folders are called so, and so are anonymised patients.
+_NOBODY = re.compile("patient|case|subject|study|phantom|test|anonym(ous|i[sz]ed)|anon", re.IGNORECASE)
 _SEPARATORS = r"[\s_^,.;:/-]"
 # Between a letter and anything else, or between the words of `GtvSmith` or `GTVSmith`.
 _EDGE = r"(?:(?<![^\W\d_])|(?![^\W\d_])|(?-i:(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])))"
@@ -41,6 +43,11 @@ class Patient:
             return text
         pieces = re.split(rf"(?<![^\W_]){re.escape(self.id)}(?![^\W_])", text) if self._holds_id else [text]
         return self.id.join(re.sub(private, "***", piece, flags=re.IGNORECASE) for piece in pieces)
+
+    def is_named_in(self, name: str) -> bool:
+        """Whether a folder's or file's name holds a part of the patient's, or the birth date."""
+        rest = name if self._holds_id else _NOBODY.sub(" ", name)
+        return self.scrub(rest) != rest
 
     def strike_from_structure(self, name: str) -> str:
         """A structure's name without the patient, so that `GTV Smith` is the `GTV` of other scans. It may be empty."""
