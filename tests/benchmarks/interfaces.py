@@ -8,9 +8,9 @@ NAMES = ("Command", "Python API", "`monai.bundle run`")
 _API = """
 import sys, pathlib
 import slicewise
-model = slicewise.load(sys.argv[1])
+model = slicewise.load(sys.argv[1], min_confidence={limit})
 for scan in pathlib.Path(sys.argv[2]).iterdir():
-    model.segment(scan).save(f"{sys.argv[3]}/{scan.name.partition('.')[0]}.nii.gz")
+    model.segment(scan).save(pathlib.Path(sys.argv[3], scan.name.partition(".")[0] + ".nii.gz"))
 """
 
 
@@ -28,12 +28,13 @@ def bundle(workflow, config, source, *options):
     return ["-m", "monai.bundle", "run", workflow, *where, *options, "--output_dir"]
 
 
-def calls(model, source):
-    """One for each of `NAMES`."""
+def calls(model, source, take_all=False):
+    """One for each of `NAMES`. With `take_all`, no scan is turned down."""
+    options = ["--min_confidence", 0] if take_all else []
     return (
-        command(model, source),
-        ["-c", _API, model, source],
-        bundle("inference", model / "configs/inference.json", source),
+        command(model, source, *options),
+        ["-c", _API.format(limit=0 if take_all else None), model, source],
+        bundle("inference", model / "configs/inference.json", source, *options),
     )
 
 

@@ -13,7 +13,8 @@ from support import rows, slicewise, small_case, write_annotated
 from slicewise.cli.parser import make_parser
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# test_guides.py follows the tutorial, on real scans.
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/tutorial.md"})]
 # These need minutes, a server or a checkpoint. Other tests run them; here their options are checked.
 SLOW = re.compile(r"slicewise (compare|crossvalidate|import|label|listen|demo)|https://|--send ")
 
@@ -33,6 +34,8 @@ def test_commands_run_as_shown(page, model, tmp_path, monkeypatch):
     meanings = {
         "DICOM_FOLDER": "DATASET",
         "INPUT": "DATASET",
+        "EXPORT": "DATASET",
+        "CORRECTED": "DATASET",
         "MODEL_OR_MASKS": "MODEL",
         "png|npy": "png",
         "a,b": "liver",
