@@ -1,11 +1,12 @@
-"""Dice on a data set's test cases after a fixed training time, and the time that segmenting them takes.
+"""Dice and HD95 on a data set's test cases after a fixed training time.
 
     python accuracy.py FOLDER DATASET MINUTES ARCH... [-- more options for slicewise train]
 
-FOLDER gets the models and masks. `peer` in place of an ARCH trains a stock MONAI 3D U-Net for the same time.
+FOLDER gets the models. `peer` in place of an ARCH trains a stock MONAI 3D U-Net for the same time.
 """
 
 import csv
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -23,22 +24,28 @@ def train(name, dataset, model, minutes, options=()):
         measure(*SLICEWISE, "train", name, *where, "--minutes", minutes, *options)
 
 
-def dice_by_structure(masks, dataset):
+def summary(model_or_masks, dataset):
     with tempfile.TemporaryDirectory() as scores:
-        measure(*SLICEWISE, "evaluate", masks, "--dataset_dir", dataset, "--output_dir", scores)
+        measure(*SLICEWISE, "evaluate", model_or_masks, "--dataset_dir", dataset, "--output_dir", scores)
         with Path(scores, "summary.csv").open() as file:
-            return {line["structure"]: float(line["dice"]) for line in csv.DictReader(file)}
+            return list(csv.DictReader(file))
+
+
+def dice_by_structure(model_or_masks, dataset):
+    return {line["structure"]: float(line["dice"]) for line in summary(model_or_masks, dataset)}
 
 
 def main(folder, dataset, minutes, names, options):
     for name in names:
-        model, masks = folder / name, folder / f"{name}_masks"
+        scored = model = folder / name
         train(name, dataset, model, minutes, options)
         if name == "peer":
-            segmenting = measure(PEER, "predict", dataset, model, masks)
-        else:
-            segmenting = measure(*SLICEWISE, "segment", model, dataset / "imagesTs", "--output_dir", masks)
-        print(name, dice_by_structure(masks, dataset), f"segmented in {segmenting}", sep="; ", flush=True)
+            scored = folder / "peer_masks"
+            measure(PEER, "predict", dataset, model, scored)
+        lines = summary(scored, dataset)
+        dice, hd95 = (statistics.mean(float(line[key]) for line in lines if line[key]) for key in ("dice", "hd95_mm"))
+        each = ", ".join(f"{line['structure']} {float(line['dice']):.3f}" for line in lines)
+        print(f"{name}: Dice {dice:.3f}, HD95 {hd95:.1f}; {each}", flush=True)
 
 
 if __name__ == "__main__":
