@@ -26,13 +26,13 @@ def test_the_tutorial_leads_from_real_scans_to_reviewed_results(public_data, tmp
     for line in "".join(blocks("tutorial.md", "sh")).splitlines():
         program, *words = shlex.split(line)
         if program == "slicewise":
-            printed[words[0]] = support.slicewise(*words, *["--steps", 30] * (words[0] == "train")).succeeded().out
+            printed[words[0]] = support.slicewise(*words, *["--steps", 60] * (words[0] == "train")).succeeded().out
         else:
             subprocess.run(line, shell=True, check=True)
     assert printed["check"] in blocks("tutorial.md", "text")
     assert [row["status"] for row in support.rows(Path("results"))] == ["done"] * 10
     assert viewable(Path("results/report.html")) == viewable(Path("scores/report.html")) == 10
-    assert all(float(row["dice"]) > 0.4 for row in support.rows(Path("scores/summary.csv")))
+    assert all(float(row["dice"]) > 0.6 for row in support.rows(Path("scores/summary.csv")))
 
 
 def test_the_python_page_runs_as_one_program(model, dataset, tmp_path, monkeypatch, capsys):
