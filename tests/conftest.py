@@ -1,8 +1,13 @@
 import os
+import sys
 from pathlib import Path
 
 # Test processes run side by side, and threads that wait on each other for busy cores are very slow.
 os.environ["OMP_NUM_THREADS"] = "1"
+# uv installs no bytecode. Where Python may write none beside the sources, each new process would compile torch anew.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / ".pytest_cache/bytecode")
+    sys.dont_write_bytecode = False
 
 import pytest
 from filelock import FileLock

@@ -20,6 +20,8 @@ import slicewise as api
 from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.regridding import resample_onto
 from slicewise_data.core.volume import Volume
+from slicewise_data.datasets import open_dataset
+from slicewise_data.datasets.survey import survey
 
 TRAINING, UNSEEN = range(4), 9
 SHORT = ["--steps", 20, "--batch_size", 4, "--plan", "patch_size=[32,32]", "--plan", 'planes=["axial"]']
@@ -232,7 +234,8 @@ def test_mask_files_beside_a_study_are_its_labels(tmp_path):
         write_mr(tmp_path / "data" / f"case_{seed}", seed)
         _, affine, labels = aligned(seed)
         save_nifti(labels, affine, tmp_path / "data" / f"case_{seed}" / "lesion.nii.gz")
-    surveyed = api.check(tmp_path / "data", tmp_path / "out", channels="T2,T1")
+    surveyed = survey(open_dataset(tmp_path / "data", ChannelChoice.of("T2,T1")), [])
+    surveyed.raise_problems()
     assert [print_.channels for print_ in surveyed.prints.values()] == [2, 2]
 
 

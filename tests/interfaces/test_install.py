@@ -41,7 +41,8 @@ def installed(wheel, excludes, folder):
     options = ["--only-binary", ":all:", "--excludes", CHECKOUT / "install" / excludes]
     uv("pip", "install", "--python", folder / "env", *options, wheel)
     # Some libraries keep quiet only because they see that they run in CI.
-    environment = {key: value for key, value in os.environ.items() if key not in ("CI", "PYTHONPATH")}
+    left_out = ("CI", "PYTHONPATH", "PYTHONPYCACHEPREFIX")
+    environment = {key: value for key, value in os.environ.items() if key not in left_out}
 
     def run(*arguments):
         command = [folder / "env/bin/python", "-c", WATCHED, *arguments]

@@ -20,6 +20,7 @@ from slicewise.training.optimizers import Muon, learning_rate
 from slicewise.training.settings import Settings
 from slicewise_data.datasets import phantom
 
+TINY = ["--network", "widths=[8,8]"]
 TWO_PROCESSES = """
 import sys, torch, slicewise
 from ignite.engine import Events
@@ -33,6 +34,7 @@ class SaveEachRank:
         torch.save(seen, f"{engine.state.rank}.pt")
 
 options = {"steps": 9, "epoch_steps": 3, "batch_size": 2, "plan": {"patch_size": [32, 32]}}
+options["network"] = {"widths": [8, 8]}
 slicewise.train("s_mlp", sys.argv[1], "two", config={"train#handlers": [SaveEachRank()]}, **options)
 """
 
@@ -40,6 +42,13 @@ slicewise.train("s_mlp", sys.argv[1], "two", config={"train#handlers": [SaveEach
 @pytest.fixture
 def small(tmp_path):
     return write_small(tmp_path / "data")
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    train(write_small(folder / "data"), folder / "m", *TINY, "--precision", "float32", "--steps", 3).succeeded()
+    return folder / "m"
 
 
 def test_bundle_is_complete_and_fit_to_share(model, dataset):
@@ -103,11 +112,15 @@ def test_cache_is_reused_until_the_data_or_plan_changes(small, tmp_path):
         *("beta2=0.5", "priors=false"),
     ],
 )
-def test_each_setting_changes_what_is_learnt(small, tmp_path, setting):
-    train(small, tmp_path / "plain", "--precision", "float32", "--steps", 3).succeeded()
-    train(small, tmp_path / "set", "--precision", "float32", "--steps", 3, f"--{setting}").succeeded()
-    assert not same_weights(tmp_path / "plain", tmp_path / "set")
+def test_each_setting_changes_what_is_learnt(small, plain, tmp_path, setting):
+    train(small, tmp_path / "set", *TINY, "--precision", "float32", "--steps", 3, f"--{setting}").succeeded()
+    assert not same_weights(plain, tmp_path / "set")
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "set").values())
+
+
+def test_the_same_settings_learn_the_same(small, plain, tmp_path):
+    train(small, tmp_path / "m", *TINY, "--precision", "float32", "--steps", 3).succeeded()
+    assert same_weights(plain, tmp_path / "m")
 
 
 def test_gradient_checkpointing_changes_no_weight_or_running_statistic(small, tmp_path):
@@ -160,7 +173,7 @@ def test_no_loss_punishes_an_undrawn_structure_or_an_ignored_voxel(loss):
 
 
 def test_killed_run_resumes_to_the_same_weights(small, tmp_path):
-    options = ["--steps", "50", "--epoch_steps", "25"]
+    options = ["--steps", "50", "--epoch_steps", "25", *TINY]
     command = [sys.executable, "-m", "slicewise", "train", "s_mlp", "--dataset_dir", small, *BRIEF, *options]
     process = subprocess.Popen([*command, "--output_dir", tmp_path / "killed"])
     while not (tmp_path / "killed.work/checkpoint.pt").exists() and process.poll() is None:
@@ -180,7 +193,7 @@ def test_diverging_loss_stops_with_advice_and_keeps_the_best_weights(small, tmp_
 
 def test_early_stopping(small, tmp_path):
     train(
-        small, tmp_path / "m", "--steps", 200, "--epoch_steps", 5, "--patience", 1, "--learning_rate", 1e-9
+        small, tmp_path / "m", "--steps", 200, "--epoch_steps", 5, "--patience", 1, "--learning_rate", 1e-9, *TINY
     ).succeeded()
     assert scores(tmp_path / "m")["steps"] < 100
 
@@ -190,6 +203,11 @@ def test_time_limit_bounds_the_whole_call_and_is_used(small, tmp_path):
     began = time.monotonic() - 48
     train_tiny(small, tmp_path / "m", minutes=1, steps=10**7, began=began)
     assert 52 < time.monotonic() - began < 60 and scores(tmp_path / "m")["steps"] > 0
+
+
+def test_a_command_called_in_an_old_process_has_all_its_minutes(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.Process.create_time", lambda _: time.time() - 3600)
+    train(small, tmp_path / "m", "--minutes", 10, *TINY).succeeded()
 
 
 def test_fine_tuning_keeps_what_was_learnt_under_new_labels(model, dataset, tmp_path):

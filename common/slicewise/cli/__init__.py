@@ -10,7 +10,7 @@ from slicewise.system.process import set_up_command
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command that `arguments` give, or else the one that the process was started with."""
-    set_up_command()
+    set_up_command(is_whole_process=arguments is None)
     with one_line_errors():
         options = vars(make_parser().parse_args(arguments))
         getattr(commands, f"run_{options.pop('command')}")(**options)

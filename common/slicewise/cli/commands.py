@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from slicewise.system.console import process_start
+from slicewise.system.process import time_limit_start
 from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.errors import UsageError
 from slicewise_data.core.text import as_list, is_url
@@ -58,7 +58,7 @@ def run_train(template: str, dataset_dir: Path, output_dir: Path, settings: dict
 
     from slicewise.commands.trusted import train
 
-    train(template, dataset_dir, output_dir, began=process_start(), **options, **settings)
+    train(template, dataset_dir, output_dir, began=time_limit_start(), **options, **settings)
 
 
 def run_crossvalidate(
@@ -69,7 +69,7 @@ def run_crossvalidate(
 
     from slicewise.commands.trusted import crossvalidate
 
-    crossvalidate(template, dataset_dir, output_dir, began=process_start(), **options, **settings)
+    crossvalidate(template, dataset_dir, output_dir, began=time_limit_start(), **options, **settings)
 
 
 def run_segment(
@@ -145,7 +145,7 @@ def run_compare(dataset_dir: Path, output_dir: Path, settings: dict[str, Any], *
 
     from slicewise.commands.compare import compare
 
-    compare(dataset_dir, output_dir, settings=settings, began=process_start(), **options)
+    compare(dataset_dir, output_dir, settings=settings, began=time_limit_start(), **options)
 
 
 def run_import(

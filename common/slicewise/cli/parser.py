@@ -47,7 +47,7 @@ class _Collect(argparse.Action):
         key, separator, text = (self.const, "=", values) if self.const else values.partition("=")
         if not separator:
             parser.error(f"{option_string} takes KEY=VALUE, not '{values}'")
-        is_text = key in ("structures", "channels", "unlabelled", "cache_dir", "finetune", "licence", "credit")
+        is_text = self.const in ("structures", "channels", "unlabelled", "cache_dir", "finetune", "licence", "credit")
         setattr(namespace, self.dest, {**getattr(namespace, self.dest), key: text if is_text else _literal(text)})
 
 

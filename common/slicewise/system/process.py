@@ -4,21 +4,25 @@ import logging
 import os
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-from slicewise.system.console import show_messages
+from slicewise.system.console import process_start, show_messages
 from slicewise.system.privacy import disable_telemetry
 
 # At Python's usual 5 ms, the thread that feeds the network waits that long behind pydicom after each numpy call.
 _SWITCH_SECONDS = 0.0003
 _is_command = threading.Event()
+_called_at: ContextVar[float | None] = ContextVar("called_at", default=None)
 
 
-def set_up_command() -> None:
+def set_up_command(is_whole_process: bool = True) -> None:
     """Show progress, keep libraries from reporting usage, and hold OpenCV to one thread."""
     _is_command.set()
+    _called_at.set(None if is_whole_process else time.monotonic())
     show_messages()
     quiet_readers()
     disable_telemetry()
@@ -27,6 +31,11 @@ def set_up_command() -> None:
     os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(1)
+
+
+def time_limit_start() -> float:
+    """When the command began: with its process, unless a program that was running already has called it."""
+    return _called_at.get() or process_start()
 
 
 def quiet_readers() -> None:

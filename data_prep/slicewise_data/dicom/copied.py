@@ -18,6 +18,8 @@ _OPTIONAL = ("StudyDescription", "IssuerOfPatientID", "PatientIdentityRemoved", 
 _LOSSY = ("LossyImageCompressionRatio", "LossyImageCompressionMethod")
 _CODE = ("CodeValue", "CodingSchemeDesignator", "CodeMeaning")
 _ENUMERATED = {"PatientSex": ("M", "F", "O"), "PatientIdentityRemoved": ("YES", "NO")}
+# Python does not count them as printable: the ideographic space, and the joiners of Persian and Indic scripts.
+_PART_OF_NAMES = "\u3000\u200c\u200d"
 _PATTERNS = {
     "TM": r"([01]\d|2[0-3])([0-5]\d([0-5]\d(\.\d{1,6})?)?)?",
     "DS": r"(?=.{1,16}$)\+?\d*\.?\d*[1-9]\d*\.?0*",
@@ -89,4 +91,4 @@ def _valid_date(text: str) -> str:
 
 
 def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() and letter != "\\" else " " for letter in text)
+    return "".join(one if one in _PART_OF_NAMES or (one.isprintable() and one != "\\") else " " for one in text)

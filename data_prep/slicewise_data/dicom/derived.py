@@ -97,9 +97,11 @@ class DerivedMask:
         """The first source image."""
         return self.series.frames[0].source.read()
 
-    @cached_property
     def context(self) -> Dataset:
-        """The patient, study and frame of reference of the source, all valid."""
+        """The patient, study and frame of reference of the source, all valid.
+
+        Each file needs a copy of its own: a pydicom name keeps the bytes of the character set it was first saved in.
+        """
         info, context = self.series.info, copied.patient_and_study(self.source)
         frame_of_reference = next((f.frame_of_reference for f in self.series.frames if f.frame_of_reference), "")
         context.StudyInstanceUID = usable(info.study_uid, "study", info.uid)

@@ -28,7 +28,7 @@ _LATIN_1 = "ISO_IR 100"
 
 def write_rtstruct(mask: DerivedMask, path: Path) -> None:
     """Write every named structure, whole. One without voxels is listed, with no contour."""
-    context, names = mask.context, mask.names
+    context, names = mask.context(), mask.names
     # A name that has an ROI type came from a planning system, which must get it back as it was.
     short_names = roi_names(names, of_any_length=[value for value in names if mask.roi_type(value)])
     references = [IMPLICIT.image(*image) for image in mask.images]
@@ -74,7 +74,7 @@ def write_rtstruct(mask: DerivedMask, path: Path) -> None:
         RTROIObservationsSequence=[_observation(mask, value) for value in names],
     )
     # Older planning systems know no UTF-8.
-    texts = [*names.values(), *(str(element.value) for element in context.iterall())]
+    texts = [mask.producer.model_id, *names.values(), *(str(element.value) for element in context.iterall())]
     if all(ord(letter) < 256 for text in texts for letter in text):
         dataset.SpecificCharacterSet = _LATIN_1
     # Every planning system reads Implicit VR.

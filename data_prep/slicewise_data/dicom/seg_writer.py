@@ -116,7 +116,7 @@ def _one_frame(mask: DerivedMask, segment: hd.seg.SegmentDescription) -> hd.seg.
 def _stand_in(mask: DerivedMask) -> Dataset:
     """The first source frame as a small classic image, since highdicom does not take part of a multi-frame one."""
     frames, image = mask.series.frames, Dataset()
-    image.update(mask.context)
+    image.update(mask.context())
     image.SOPClassUID, image.SOPInstanceUID, image.Modality = CTImageStorage, "2.25.0", mask.series.info.modality
     image.SeriesInstanceUID, image.Rows, image.Columns = mask.source_series_uid, 1, 8
     image.ImagePositionPatient = _decimals(frames[0].position)

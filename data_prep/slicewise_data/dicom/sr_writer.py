@@ -62,9 +62,10 @@ def write_sr(mask: DerivedMask, figures: Mapping[int, Figures], path: Path) -> N
         uid_from("device", mask.producer.model_id), name="slicewise", serial_number=fitted(mask.producer.model_id)
     )
     observer = hd.sr.ObservationContext(observer_device_context=hd.sr.ObserverContext(_DEVICE, device))
+    context = mask.context()
     evidence = [
-        _stand_in(mask, seg_series, SegmentationStorage, seg_instance),
-        *(_stand_in(mask, mask.source_series_uid, *instance) for instance in mask.instances),
+        _stand_in(context, seg_series, SegmentationStorage, seg_instance),
+        *(_stand_in(context, mask.source_series_uid, *instance) for instance in mask.instances),
     ]
     series_uid = mask.producer.series_uid(mask.series, "SR")
     report = hd.sr.ComprehensiveSR(
@@ -87,10 +88,10 @@ def write_sr(mask: DerivedMask, figures: Mapping[int, Figures], path: Path) -> N
         report.save_as(partial)
 
 
-def _stand_in(mask: DerivedMask, series_uid: str, sop_class: str, instance_uid: str) -> Dataset:
+def _stand_in(context: Dataset, series_uid: str, sop_class: str, instance_uid: str) -> Dataset:
     """As much of an object as highdicom needs to refer to it."""
     dataset = item(SeriesInstanceUID=series_uid, SOPClassUID=sop_class, SOPInstanceUID=instance_uid)
-    dataset.update(mask.context)
+    dataset.update(context)
     return dataset
 
 
