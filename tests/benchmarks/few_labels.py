@@ -1,6 +1,6 @@
 """Dice on the test cases after training on few or partial labels, beside a run of the same length to compare with.
 
-    python few_labels.py FOLDER DATA... [--rows slices scribbles unlabelled] [--minutes M] [-- options for train]
+    python few_labels.py FOLDER DATA... [--rows slices scribbles unlabelled] [--minutes M] [--alone] [-- TRAIN OPTIONS]
 
 Each DATA is a folder that holds some of btcv, chaos_t2 and head_neck. FOLDER gets the derived data sets and the models.
 A model that is there already is scored again, not trained again.
@@ -76,7 +76,8 @@ def rows(arguments, options):
         if source is None:
             sys.exit(f"none of the data folders holds {name}")
         minutes = arguments.minutes or minutes
-        for labels, (dataset, own_options) in runs(source, arguments.folder / row).items():
+        pair = list(runs(source, arguments.folder / row).items())
+        for labels, (dataset, own_options) in pair[:1] if arguments.alone else pair:
             model = arguments.folder / f"{name}_{labels.replace(' ', '_')}_{minutes:g}"
             if not (model / "models/model.pt").exists():
                 train("s_mlp", dataset, model, minutes, [*own_options, *options])
@@ -90,5 +91,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, nargs="+")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--minutes", type=float, help="of each run; by default 10, 10 and 20")
+    parser.add_argument("--alone", action="store_true", help="leave out the runs to compare with")
     end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     print_table(["Data", "Labels", "Minutes", "Dice"], rows(parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]))

@@ -15,6 +15,7 @@ from slicewise.store.seen import Seen
 from slicewise.training import slabs
 from slicewise.training.validation import Scores
 from slicewise_data import formats
+from slicewise_data.core.errors import InputError
 from slicewise_data.core.files import write_json
 from slicewise_data.datasets import open_dataset, phantom
 from slicewise_data.datasets.fingerprint import scan_digest
@@ -147,6 +148,19 @@ def test_crossvalidate_scores_each_case_with_the_model_that_never_saw_it(small, 
     command(*again, "--folds", 3).refused("already holds a trained model")
     command(*again).refused("3 labelled patient(s) are too few for 5 folds")
     command(*again, "--fold", 1).refused("every fold")
+
+
+def test_compare_holds_out_the_data_sets_own_validation_cases(small, tmp_path, monkeypatch):
+    def refuse(job):
+        held_out.append([case.name for case in job.split(job.surveyed)[1]])
+        raise InputError("not today")
+
+    held_out, parts = [], {"ann_scan1": "train", "bob": "validation", "cy": "validation"}
+    lines = [f"{small}/imagesTr/{name}.nii.gz,{small}/labelsTr/{name}.nii.gz,{part}" for name, part in parts.items()]
+    (tmp_path / "pairs.csv").write_text("\n".join(["image,label,split", *lines]))
+    monkeypatch.setattr("slicewise.training.job.TrainingJob.run", refuse)
+    result = command("compare", "--dataset_dir", tmp_path / "pairs.csv", "--output_dir", tmp_path / "out")
+    assert held_out == 5 * [["bob", "cy"]] and "no network could be trained: not today" in result.err
 
 
 def test_the_slab_of_a_long_scan_keeps_its_place_and_its_labels(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from ignite.engine import Events
 from partial_labels import every_few_slices, scribbled
+from scipy import ndimage
 from support import rows, save_nifti, slicewise
 from training_support import Watch, scores, train_tiny
 
@@ -13,7 +14,9 @@ from slicewise_data import formats
 from slicewise_data.core.drawing import drawing_of
 from slicewise_data.core.files import write_json
 from slicewise_data.core.structures import Structures
+from slicewise_data.core.volume import Volume
 from slicewise_data.datasets import open_dataset, phantom
+from slicewise_data.datasets.fingerprint import fingerprint
 from slicewise_data.datasets.survey import survey
 
 CASES = [phantom.abdomen(seed) for seed in range(3)]
@@ -71,13 +74,34 @@ def test_check_names_sparse_and_unfinished_structures(tmp_path):
     assert "some slices" not in " ".join(survey(open_dataset(root)).notes("background"))
 
 
+def test_a_small_whole_organ_is_not_called_unfinished(tmp_path):
+    root, (image, labels) = written(tmp_path, lambda labels: labels, [*CASES, phantom.abdomen(3)]), CASES[0]
+    shrunk = labels.voxels * ~labels[1] + (ndimage.distance_transform_edt(labels[1]) > 5.5).astype(np.uint8)
+    save_nifti(shrunk, image.affine, root / "labelsTr/0.nii")
+    surveyed = survey(open_dataset(root))
+    assert surveyed.prints["0"].structures[1].length < 0.5 * surveyed.prints["1"].structures[1].length
+    assert "mm long" not in " ".join(surveyed.notes("unknown"))
+
+
+def test_drawn_slices_of_a_slanting_vessel_are_one_piece_and_those_of_two_are_not():
+    """Otherwise the plan would take it for scattered lesions, and do without the coarse pass."""
+    drawn = np.zeros((80, 80, 30), np.uint8)
+    for index in range(0, 30, 5):
+        drawn[2 * index :][:6, 5:11, index] = 1
+        drawn[10:30, 20:30, index] = drawn[10:30, 60:70, index] = 2
+    affine = np.diag([1.0, 1, 3, 1])
+    found = fingerprint(Volume(drawn[None].astype(np.float32), affine), Structures(drawn, affine)).structures
+    assert found[1].has_gaps and found[1].is_one_piece and not found[2].is_one_piece
+
+
 @pytest.mark.parametrize("spacing", [[5.5, 5.3, 5.3], [16, 8, 8]], ids=["native", "coarser"])
 def test_patches_come_from_drawn_slices_and_gaps_are_no_background(spacing, tmp_path):
     from slicewise.commands.train import train
 
     root, model = written(tmp_path / "data", sparse), tmp_path / "model"
     watch = Watch(Events.ITERATION_COMPLETED, lambda engine: [patch["label"] for patch in engine.state.output])
-    plan = {"spacing": spacing, "planes": ["axial"], "patch_size": [32, 32]}
+    locating = {"spacing": [16, 16, 16], "planes": ["axial"]}
+    plan = {"spacing": spacing, "planes": ["axial"], "patch_size": [32, 32], "locating": locating}
     train("s_mlp", root, model, steps=3, plan=plan, network={"widths": [8, 8]}, config={"train#handlers": [watch]})
     assert all((label != IGNORED).float().mean() > 0.5 for step in watch.seen for label in step)
     for classes in cached(model, "classes"):

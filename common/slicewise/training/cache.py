@@ -20,7 +20,7 @@ from slicewise_data.core.files import atomic_path, digest, read_json, stamp, wri
 from slicewise_data.datasets import Case
 from slicewise_data.datasets.survey import map_over_cases, read_as
 
-_LAYOUT_VERSION = 3
+_LAYOUT_VERSION = 4
 _POINTS_PER_CLASS = 1000
 _PREPARATION_FIELDS = {
     *("labels", "layers", "traits", "channels", "window_range", "body_threshold", "acquired_slices"),

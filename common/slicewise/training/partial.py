@@ -39,7 +39,8 @@ def _in_gaps(labels: Structures, drawing: Drawing, values: list[int], classes: n
         is_blank = undrawn.copy()
         is_blank[slices_of(classes, axis)] = False
         planes = np.moveaxis(unknown, axis, 0)
-        planes[(undrawn, *sides[:axis], *sides[axis + 1 :])] = True
+        rows, columns = sides[:axis] + sides[axis + 1 :]
+        planes[undrawn, rows, columns] = True
         planes[is_blank] = True
     return unknown & (classes == 0)
 

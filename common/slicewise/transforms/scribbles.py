@@ -13,10 +13,11 @@ from slicewise_data.core.boxes import box_above, grow, label_boxes
 from slicewise_data.core.drawing import gaps_around, slices_of
 
 # A pixel takes a class if a random walk from it reaches that class's strokes first with this probability.
-_SURE = 0.85
+# Background surrounds a structure, and so catches more walks than is its due.
+_SURE_STRUCTURE, _SURE_BACKGROUND = 0.55, 0.8
 # How firmly an edge stops the walk, against the slice's typical difference between neighbours.
-_EDGE_WEIGHT = 3.0
-_WEAKEST_LINK = 1e-4
+_EDGE_WEIGHT = 5.0
+_WEAKEST_LINK = 1e-5
 _BLUR_PIXELS = 0.5
 _LEAST_REACH_PIXELS = 6
 
@@ -38,7 +39,7 @@ def grown(image: np.ndarray, strokes: np.ndarray, spacing: Sequence[float]) -> n
         if found := box_above((is_open & is_reached)[None]):
             box = grow(found[1:], [1, 1], plane.shape)
             plane[box] = _walked(pixels[box].astype(np.float32), plane[box])
-    return np.where(_may_hide_a_structure(strokes, spacing, axis), strokes, classes)
+    return np.where(_may_hide_a_structure(strokes, spacing, axis) & (classes == 0), strokes, classes)
 
 
 def with_far_background(strokes: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
@@ -110,8 +111,9 @@ def _walked(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     laplacian = _laplacian(pixels)[is_open]
     arrivals = -laplacian[:, ~is_open] @ (flat[~is_open, None] == numbers).astype(float)
     chances = splu(laplacian[:, is_open].tocsc(), permc_spec="MMD_AT_PLUS_A").solve(arrivals)
-    result = flat.copy()
-    result[is_open] = np.where(chances.max(axis=1) >= _SURE, numbers[chances.argmax(axis=1)], IGNORED)
+    result, likeliest = flat.copy(), numbers[chances.argmax(axis=1)]
+    is_sure = chances.max(axis=1) >= np.where(likeliest, _SURE_STRUCTURE, _SURE_BACKGROUND)
+    result[is_open] = np.where(is_sure, likeliest, IGNORED)
     return result.reshape(seeds.shape)
 
 

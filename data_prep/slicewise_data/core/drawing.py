@@ -93,8 +93,8 @@ def _are_strokes(labels: Structures) -> bool:
         faces = open_faces = 0
         for own, beside in ((slice(1, None), slice(-1)), (slice(-1), slice(1, None))):
             is_face = (drawn[own] > 0) & (drawn[own] != drawn[beside])
-            faces += np.count_nonzero(is_face)
-            open_faces += np.count_nonzero(is_face & ignored[beside])
+            faces += int(np.count_nonzero(is_face))
+            open_faces += int(np.count_nonzero(is_face & ignored[beside]))
         open_axes += int(open_faces > faces / 2)
     return open_axes >= 2
 
