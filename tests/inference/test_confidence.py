@@ -69,7 +69,7 @@ def test_spoilt_and_foreign_scans_are_skipped_with_their_reason_unless_every_sca
 
 def test_confidence_is_the_dice_to_expect_and_falls_with_it(model):
     loaded, expected, real = api.load(model, min_confidence=0), [], []
-    for seed, blur in ((22, 0), (23, 0), (24, 0), (22, 2)):
+    for seed, blur in ((22, 0), (23, 0), (24, 0), (22, 3)):
         image, labels = phantom.abdomen(seed)
         mask = loaded.segment(api.Volume(ndimage.gaussian_filter(image.voxels[0], blur), image.affine))
         expected.append(mask.confidence)

@@ -152,3 +152,12 @@ def test_resnet_loads_strictly(tmp_path):
     torch.save(state, tmp_path / "short.pth")
     with pytest.raises(InputError, match=r"layer3\.0\.conv1"):
         initialise_from_imagenet(network, tmp_path / "short.pth")
+
+
+def test_s_mlp_gives_the_same_logits_with_its_shapes_fixed():
+    torch.manual_seed(0)
+    network, images = SMLP(3, 4, widths=(8, 16, 16)), torch.randn(3, 3, 32, 48)
+    network(images)
+    before = network.eval()(images)
+    network.fix_shapes()
+    assert torch.allclose(network(images), before, atol=1e-5)

@@ -83,8 +83,12 @@ def _convert(bundle: Bundle, plan: Plan) -> ov.Model:
     import torch
 
     from slicewise.inference.torch_runtime import Probabilities, load_network
+    from slicewise.networks.base import SliceNetwork
 
-    module = Probabilities(load_network(bundle), plan).eval()
+    network = load_network(bundle)
+    if isinstance(network, SliceNetwork):
+        network.fix_shapes()
+    module = Probabilities(network, plan).eval()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         return ov.convert_model(torch.export.export(module, (torch.zeros(_request_shape(plan)),)))
 

@@ -44,6 +44,9 @@ class SliceNetwork(nn.Module):
         bias = self.get_parameter(self.output_bias)
         bias.data.copy_(log_shares.repeat_interleave(len(bias) // len(log_shares)))
 
+    def fix_shapes(self) -> None:
+        """Swap in layers that give the same result sooner, in a graph that is converted for one shape of input."""
+
     def stage(self, module: nn.Module, features: Tensor) -> Tensor:
         """Run one stage, trading time for memory where gradient checkpointing is on."""
         if self.recompute_activations and self.training:

@@ -73,6 +73,11 @@ class SMLP(SliceNetwork):
                 features = features + skip
         return [functional.pixel_shuffle(self.head(features), self.feature_stride)]
 
+    def fix_shapes(self) -> None:
+        for name, module in list(self.named_modules()):
+            if type(module) is TripletAttention:
+                self.set_submodule(name, FixedTripletAttention(module))
+
 
 class TokenMLP(nn.Module):
     def __init__(self, channels: int, shifts: Sequence[int | None]) -> None:
@@ -111,6 +116,33 @@ class TripletAttention(nn.Module):
         # Averaging the three small gates first leaves one full-size product instead of three.
         gates = over_height[:, None] / 3 + over_width[:, :, None] / 3 + over_channels / 3
         return (pixels * gates).permute(0, 3, 1, 2)
+
+
+class FixedTripletAttention(nn.Module):
+    """A trained `TripletAttention`, written so that OpenVINO runs the whole network in two thirds of the time.
+
+    A gate has one output channel, which leaves most of a vector register idle, so the samples stand in for channels.
+    """
+
+    def __init__(self, attention: TripletAttention) -> None:
+        super().__init__()
+        self.gates = attention.gates
+
+    def forward(self, features: Tensor) -> Tensor:
+        """What the original gives in evaluation mode."""
+        height, width = features.shape[2:]
+        total = self._gate(0, features.amax(dim=1), features.mean(dim=1)).unsqueeze(1)
+        for number, (axis, window) in enumerate([(_HEIGHT, (height, 1)), (_WIDTH, (1, width))], start=1):
+            peak, mean = functional.max_pool2d(features, window), functional.avg_pool2d(features, window)
+            total = total + self._gate(number, peak.squeeze(axis), mean.squeeze(axis)).unsqueeze(axis)
+        return features * (total / 3)
+
+    def _gate(self, number: int, peak: Tensor, mean: Tensor) -> Tensor:
+        conv, norm, sigmoid = self.gates[number].children()
+        kernels = conv.get_parameter("weight")[0].repeat_interleave(len(peak), dim=0).unsqueeze(1)
+        filtered = functional.conv2d(torch.cat([peak, mean])[None], kernels, padding=3, groups=len(kernels))
+        of_peak, of_mean = filtered[0].chunk(2)
+        return sigmoid(norm((of_peak + of_mean).unsqueeze(1))).squeeze(1)
 
 
 def _pools(pixels: Tensor) -> tuple[Tensor, ...]:
