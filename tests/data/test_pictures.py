@@ -76,5 +76,6 @@ def test_pictures_of_many_sizes_with_thin_targets_train_and_segment(tmp_path):
         slicewise(
             "segment", tmp_path / "m", tmp_path / "data/images", "--output_dir", tmp_path / folder, *options
         ).succeeded()
+        assert {row["status"] for row in rows(tmp_path / folder)} == {"done"}
         mask = np.asarray(Image.open(tmp_path / folder / "9.png"))
         assert dice(mask == 1, line) > 0.7 and float(rows(tmp_path / folder)[9]["foreground_pixels"]) == mask.sum()

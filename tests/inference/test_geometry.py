@@ -26,10 +26,16 @@ def loaded(model):
     return api.load(model)
 
 
-@given(orders, flips)
-def test_any_axis_order_or_flip_gives_the_same_mask_in_patient_space(loaded, order, flipped):
+@pytest.fixture(scope="module")
+def upright(loaded):
     image = phantom.abdomen(7, (61, 50, 17))[0]
-    expected, _ = reoriented(loaded.segment(image).voxels.copy(), image.affine, order, flipped)
+    return image, loaded.segment(image).voxels
+
+
+@given(orders, flips)
+def test_any_axis_order_or_flip_gives_the_same_mask_in_patient_space(loaded, upright, order, flipped):
+    image, found = upright
+    expected, _ = reoriented(found.copy(), image.affine, order, flipped)
     mask = loaded.segment(api.Volume(*reoriented(image.voxels[0], image.affine, order, flipped)))
     assert expected.any() and np.array_equal(mask.voxels, expected)
 

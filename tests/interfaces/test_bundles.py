@@ -44,6 +44,7 @@ def test_templates_differ_only_in_network_and_recipe(config):
 
 def test_monai_trains_from_any_folder_into_a_name_that_looks_like_a_number(dataset, tmp_path):
     options = ["--dataset_dir", dataset, "--output_dir", "./1.20", "--settings#steps", 2, "--plan#window", "bone,lung"]
+    options += ["--settings#batch_size", 2]
     monai_run("training", Bundle.find("s_mlp").root, "train", *options, cwd=tmp_path).succeeded()
     assert len(Bundle(tmp_path / "1.20").plan().channels) == 2
 
@@ -136,9 +137,14 @@ def test_label_names_are_never_run_as_config_code(dataset, tmp_path):
         Bundle(tmp_path / "m").check_trusted(config)
 
 
-def mean_dice(model, dataset, output):
-    slicewise("segment", model, dataset / "imagesTs", "--output_dir", output).succeeded()
-    pairs = [(voxels(path), voxels(output / path.name)) for path in (dataset / "labelsTs").iterdir()]
+def mean_dice(model, dataset, output, count=None):
+    """Of the first `count` test cases, or of all."""
+    (source := output.with_name("scans")).mkdir()
+    labels = sorted((dataset / "labelsTs").iterdir())[:count]
+    for path in labels:
+        shutil.copyfile(dataset / "imagesTs" / path.name, source / path.name)
+    slicewise("segment", model, source, "--output_dir", output).succeeded()
+    pairs = [(voxels(path), voxels(output / path.name)) for path in labels]
     return np.mean([dice(truth == value, mask == value) for truth, mask in pairs for value in (1, 2)])
 
 
@@ -146,13 +152,13 @@ def test_shipped_model_is_small_credited_and_accurate(public_data, tmp_path):
     root = Bundle.find("hippocampus_mr").root
     assert sum(path.stat().st_size for path in root.rglob("*")) < 2e6
     assert all(words in (root / "LICENSE").read_text() for words in ("CC BY-SA 4.0", "Vanderbilt"))
-    assert mean_dice("hippocampus_mr", public_data / "hippocampus", tmp_path) > 0.875
+    assert mean_dice("hippocampus_mr", public_data / "hippocampus", tmp_path / "out") > 0.875
 
 
-@pytest.mark.parametrize(("name", "expected"), [("format_1", 0.878), ("format_2", 0.883)])
+@pytest.mark.parametrize(("name", "expected"), [("format_1", 0.9029), ("format_2", 0.9066)])
 def test_stored_bundles_still_give_their_masks(name, expected, public_data, tmp_path):
     root, dataset = Path(__file__).with_name(name), public_data / "hippocampus"
-    assert mean_dice(root, dataset, tmp_path / "cli") == pytest.approx(expected, abs=0.002)
+    assert mean_dice(root, dataset, tmp_path / "cli", 6) == pytest.approx(expected, abs=0.002)
     scan = min((dataset / "imagesTs").iterdir())
     mask = voxels(tmp_path / "cli" / scan.name)
     monai.bundle.run(

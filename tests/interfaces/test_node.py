@@ -21,7 +21,7 @@ from support import rows, slicewise, tool, voxels, write_study
 
 import slicewise as api
 from slicewise.cli.parser import make_parser
-from slicewise.node import spool, worker
+from slicewise.node import receiver, spool, worker
 from slicewise_data.datasets import phantom
 
 SMALL = (36, 36, 14)
@@ -178,6 +178,30 @@ def test_a_broken_transfer_or_a_gap_is_waited_for_until_the_series_is_whole(mode
         for uid in (broken, gap):
             node.row(uid, status="done")
     assert not (node.output / "earlier").exists()
+
+
+def test_a_transfer_that_stays_broken_off_gives_no_result_until_it_is_sent_again(model, node, scan):
+    (one, one_files), (other, other_files) = scan(1), scan(2)
+    mixed = [path for pair in zip(one_files, other_files, strict=True) for path in pair]
+    with node.up(model, *ANY, "--formats", "nifti"):
+        assert store(node.port, mixed[:18], "--abort")
+        for uid in (one, other):
+            assert not node.row(uid, status="failed", reason="broken off")["output"]
+        assert store(node.port, mixed)
+        for uid in (one, other):
+            node.row(uid, status="done")
+    assert voxels(node.output / one / "mask.nii.gz").shape == SMALL
+
+
+def test_a_sender_that_never_releases_is_asked_to(model, node, scan, monkeypatch):
+    monkeypatch.setattr(receiver, "_SECONDS_OF_SILENCE", 2)
+    (uid, files), entity = scan(1), AE()
+    entity.add_requested_context(pydicom.uid.CTImageStorage, pydicom.uid.ExplicitVRLittleEndian)
+    with node.up(model, *ANY, "--formats", "nifti"):
+        association = entity.associate("127.0.0.1", node.port)
+        assert [association.send_c_store(path).Status for path in files] == [0] * len(files)
+        node.row(uid, status="done")
+    assert not association.is_aborted
 
 
 def test_an_incomplete_series_is_taken_on_request(model, node, scan):

@@ -16,6 +16,8 @@ from slicewise_data.core.boxes import Box, box_shape, enclosing
 
 # Probabilities are kept as bytes.
 _CERTAIN, _HALF = 255, 127
+# A mask is a line if under this share of it has only mask around it. Its pieces are then joined over a few pixels.
+_INNER_SHARE_OF_LINES, _BRIDGE = 0.25, np.ones((7, 7), np.uint8)
 
 
 class Region(NamedTuple):
@@ -107,7 +109,16 @@ class Witness:
         return Finding(
             agreement=2 * held / (int(np.count_nonzero(inside)) + mass),
             agreement_of_largest=2 * held_by_main / (int(np.count_nonzero(main)) + mass - held + held_by_main),
-            unity=largest.size / whole.size,
+            unity=1.0 if main is inside else _unity(inside, main),
             whole=whole,
             largest=largest,
         )
+
+
+def _unity(inside: np.ndarray, main: np.ndarray) -> float:
+    """One missed pixel cuts a line in two, and neither half is a stray piece."""
+    planes, size = inside.view(np.uint8), np.count_nonzero(inside)
+    inner = sum(np.count_nonzero(cv2.erode(plane, np.ones((3, 3), np.uint8))) for plane in planes)
+    if inner < _INNER_SHARE_OF_LINES * size:
+        main = inside & largest_piece(np.stack([cv2.dilate(plane, _BRIDGE) for plane in planes]).view(bool))
+    return float(np.count_nonzero(main) / size)

@@ -20,7 +20,7 @@ class Completeness:
 
     # Why it is known to lack images.
     shortfall: str = ""
-    # It may lack some: its transfer was broken off, or its images are not numbered from 1 without a gap.
+    # It may lack some: its images are not numbered from 1 without a gap.
     is_doubtful: bool = False
     # It is part of a series that was dealt with and deleted, and holds nothing new.
     is_repeat: bool = False
@@ -40,9 +40,11 @@ def completeness_of(series: str, study: Study, spool: Spool, by_headers: bool) -
     stated = max(map(_stated_count, headers), default=0)
     if stated > len(files):
         return Completeness(f"only {len(files)} of its {stated} images have arrived")
+    if by_headers and stated != len(files) and study.transfer_mark(series).exists():
+        return Completeness("its transfer was broken off")
     numbers = {header["InstanceNumber"] for header in headers}
     has_gap = len(numbers) == len(files) > 1 and max(numbers) > len(files) - (0 in numbers)
-    return Completeness(is_doubtful=stated != len(files) and (has_gap or study.transfer_mark(series).exists()))
+    return Completeness(is_doubtful=stated != len(files) and has_gap)
 
 
 def has_gaps(series: Series) -> bool:

@@ -6,7 +6,7 @@ import socket
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from pydicom import Dataset, uid
@@ -87,10 +87,32 @@ def receiving(door: Door, spool: Spool) -> Iterator[None]:
         entity.shutdown()
 
 
+@dataclass
+class _Transfer:
+    """The series of one association. A sender that turns to the next has finished one, unless it mixes them."""
+
+    spool: Spool
+    last: str = ""
+    is_mixed: bool = False
+    places: dict[str, Place] = field(default_factory=dict)
+
+    def note(self, place: Place) -> None:
+        if place.series != self.last:
+            self.is_mixed |= place.series in self.places
+            if self.last and not self.is_mixed:
+                self.spool.end_transfer(self.places[self.last])
+        self.last, self.places[place.series] = place.series, place
+
+    def end(self) -> None:
+        for place in self.places.values():
+            if self.is_mixed or place.series == self.last:
+                self.spool.end_transfer(place)
+
+
 class _Handlers:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._last: WeakKeyDictionary[Association, Place] = WeakKeyDictionary()
+        self._transfers: WeakKeyDictionary[Association, _Transfer] = WeakKeyDictionary()
         self._last_refusal: WeakKeyDictionary[Association, str] = WeakKeyDictionary()
 
     def on_store(self, event: evt.Event) -> int | Dataset:
@@ -100,16 +122,14 @@ class _Handlers:
             self._spool.store(place, encoded)
         except (InputError, OSError) as error:
             return self._refusal(event.assoc, error)
-        previous, self._last[event.assoc] = self._last.get(event.assoc), place
-        if previous and previous.series != place.series:
-            self._spool.end_transfer(previous)
+        self._transfers.setdefault(event.assoc, _Transfer(self._spool)).note(place)
         return _SUCCESS
 
     def on_request(self, event: evt.Event) -> None:
         """A release is noted before it is answered, so the sender's success means that the node knows of it."""
         is_release = isinstance(event.primitive, A_RELEASE)  # type: ignore[attr-defined]
-        if is_release and event.assoc in self._last:
-            self._spool.end_transfer(self._last[event.assoc])
+        if is_release and event.assoc in self._transfers:
+            self._transfers[event.assoc].end()
 
     def _refusal(self, association: Association, error: InputError | OSError) -> Dataset:
         cause = str(error.strerror if isinstance(error, OSError) else error)
@@ -121,6 +141,8 @@ class _Handlers:
 
 
 def _on_connection(event: evt.Event) -> None:
+    # A sender that only keeps its association open answers a release, and one that has died does not.
+    event.assoc.network_timeout_response = "A-RELEASE"
     connection = event.assoc.dul.socket.socket  # type: ignore[union-attr]
     assert connection is not None
     # pynetdicom would wait for ever for the rest of a message.

@@ -158,9 +158,9 @@ class Spool:
         try:
             is_new_folder = not study.folder.exists()
             study.folder.mkdir(exist_ok=True)
-            study.transfer_mark(place.series).touch()
             # An image that is sent again leaves its file alone, so that its series is not done again.
             if encoded != earlier:
+                study.transfer_mark(place.series).touch()
                 with atomic_path(path) as partial:
                     partial.write_bytes(encoded)
         except OSError:

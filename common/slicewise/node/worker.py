@@ -63,7 +63,8 @@ class Worker:
         # Why a series is left out may depend on the others, so that is recorded last.
         for item in sorted(inputs, key=_is_left_out):
             series = _series_in(item, study)
-            version = digest(item.stamp(), str(item.error), sorted(map(study.arrivals.get, series), key=str))
+            transfers = [(study.arrivals.get(one), study.transfer_mark(one).exists()) for one in sorted(series)]
+            version = digest(item.stamp(), str(item.error), transfers)
             if outcomes.get(item.key, ("",))[0] == version or (_is_left_out(item) and due < math.inf):
                 continue
             ready, judged = self._judge(item, series, study, results, began)

@@ -34,7 +34,9 @@ class Table:
         """Every row and column as a pandas DataFrame."""
         import pandas as pd
 
-        return pd.DataFrame(self.rows, columns=self.columns)
+        # A column with no value is NaN, as it is when pandas reads the same table from its CSV file.
+        empty = [column for column in self.columns if all(row.get(column) in (None, "") for row in self.rows)]
+        return pd.DataFrame(self.rows, columns=self.columns).assign(**dict.fromkeys(empty, float("nan")))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return iter(self.rows)
