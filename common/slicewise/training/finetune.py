@@ -22,7 +22,11 @@ def inherited_fields(old: Plan, new: Plan) -> dict[str, Any]:
     """On the same kind of image, the network keeps seeing what it was trained on."""
     same_kind = (old.modality, old.space, old.image_channels) == (new.modality, new.space, new.image_channels)
     same_series = old.series and (new.series is None or new.series.names == old.series.names)
-    return old.model_dump(include=_INPUT_FIELDS | ({"series"} if same_series else set())) if same_kind else {}
+    kept = _INPUT_FIELDS | ({"series"} if same_series else set())
+    # A short run cannot teach a network the coarse pass. One that knows it may have to drop it for a new lesion.
+    if old.locating is None:
+        kept |= {"locating"}
+    return old.model_dump(include=kept) if same_kind else {}
 
 
 def transfer_weights(source: Bundle, network: nn.Module, plan: Plan) -> None:

@@ -21,6 +21,8 @@ _FINAL_SHARE = 0.04
 _SNAPSHOT_EVERY = 25
 # A forward pass takes about this share of a training step.
 _FORWARD_SHARE = 0.35
+# With a coarse pass, a scan takes about this share of its tiles.
+_LOCATED_SHARE = 0.5
 
 
 class WeightSelection:
@@ -29,7 +31,8 @@ class WeightSelection:
     def __init__(self, trainer: SliceTrainer, evaluator: CaseEvaluator, tiles_per_case: int, deadline: float) -> None:
         self.trainer, self.evaluator = trainer, evaluator
         self.plan, self.validator = evaluator.plan, evaluator.validator
-        self.tiles_per_case, self.deadline = tiles_per_case, deadline
+        self.tiles_per_case = tiles_per_case * (_LOCATED_SHARE if self.plan.locating else 1)
+        self.deadline = deadline
         self.listeners: list[Callable[[Scores], None]] = []
         self.best_weights: dict[str, Tensor] | None = None
         # None until something has been validated.
