@@ -28,8 +28,8 @@ from slicewise_data.datasets.remarks import grouped
 _log = logging.getLogger(__name__)
 # A voxel whose likeliest class has less than this probability is unknown.
 _SURE = 0.6
-# A structure is learnt from if it is expected to reach this share of its validation Dice.
-_CONVINCING = 0.75
+# A structure is learnt from if it is expected to reach this share of its validation Dice, and at least this Dice.
+_CONVINCING, _LEAST_DICE = 0.75, 0.5
 # A run has no time to learn from more, and each one takes room on disk.
 _MOST_VOLUMES, _MOST_PICTURES = 300, 3000
 
@@ -111,6 +111,8 @@ class Teacher:
         if judgement.overall is not None and judgement.overall < judgement.acceptable:
             raise NotApplicableError(f"its mask has a confidence of only {judgement.overall:.2f}")
         doubtful = [value for value, dice in judgement.by_value.items() if not _convinces(dice, value, plan)]
+        if len(doubtful) == len(plan.labels):
+            raise NotApplicableError("no structure in its mask is confident enough")
         for layer, sure, values in zip(classes, is_sure, plan.layer_values, strict=True):
             clean(layer, values, plan)
             numbers = [number for number, value in enumerate(values, 1) if value in doubtful]
@@ -124,4 +126,4 @@ class Teacher:
 def _convinces(expected_dice: float | None, value: int, plan: Plan) -> bool:
     """A structure that was not found convinces no more than a poor one: the teacher may have missed it."""
     usual = plan.experience.structures.get(value) if plan.experience else None
-    return bool(usual and expected_dice and expected_dice >= _CONVINCING * usual.dice)
+    return bool(usual and expected_dice and expected_dice >= max(_CONVINCING * usual.dice, _LEAST_DICE))
