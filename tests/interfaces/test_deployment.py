@@ -11,6 +11,9 @@ from slicewise.inference.torch_runtime import choose_device, exact_float32, load
 from slicewise.store.bundle import Bundle
 from slicewise_data.datasets import phantom
 
+# Exporting takes time for each block. These have every kind of block, fewer times.
+SHALLOW = {"swin_unet": ["--network", "depths=[2,1,1,1]"], "cdca_deeplab": ["--network", "backbone=resnet50"]}
+
 
 @pytest.mark.parametrize("template", ARCHITECTURES)
 def test_onnx_export_agrees_with_torch_in_another_runtime(template, dataset, tmp_path, request):
@@ -20,7 +23,7 @@ def test_onnx_export_agrees_with_torch_in_another_runtime(template, dataset, tmp
     if template == "s_mlp":
         trained, onnx = request.getfixturevalue("model"), request.getfixturevalue("exported")
     else:
-        options = [*BRIEF, "--plan", "patch_size=[48,64]"]
+        options = [*BRIEF, "--plan", "patch_size=[48,64]", *SHALLOW.get(template, ())]
         slicewise("train", template, "--dataset_dir", dataset, "--output_dir", trained, *options).succeeded()
         slicewise("export", trained, "--output_dir", onnx).succeeded()
     plan = Bundle(onnx).plan()
@@ -70,7 +73,8 @@ def test_default_runtime_agrees_with_float32_torch(model):
 
 
 def test_ensemble_of_models_with_different_plans(model, dataset, tmp_path):
-    options = ["--finetune", model, "--steps", 10, "--learning_rate", 1e-3, "--plan", "spacing=[6,6,6]"]
+    options = ["--finetune", model, "--steps", 2, "--batch_size", 2, "--plan", "spacing=[6,6,6]"]
+    options += ["--learning_rate", 1e-3]
     slicewise("train", "s_mlp", "--dataset_dir", dataset, "--output_dir", tmp_path / "coarse", *options).succeeded()
     image = phantom.abdomen(61)[0]
     both, first, second = (

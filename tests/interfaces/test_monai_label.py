@@ -21,6 +21,7 @@ from servers import free_port, running, wait_until
 from support import dice, reoriented, save_nifti, unavailable, write_annotated, write_study
 
 import slicewise as api
+from slicewise.store.bundle import Bundle
 from slicewise_data.core.files import content_digest, read_json, write_json
 from slicewise_data.core.structures import Structures
 from slicewise_data.datasets import phantom
@@ -111,8 +112,11 @@ def served_and_expected_masks(client, name, model, studies):
 
 def test_whole_loop_from_nothing(studies, tmp_path):
     names = list(phantom.LABELS.values())
+    template = shutil.copytree(Bundle.find("s_mlp").root, tmp_path / "templates/s_mlp")
+    config = read_json(template / "configs/train.json")
+    write_json(template / "configs/train.json", config | {"settings": {"epoch_steps": 60, "batch_size": 4}})
     with server(
-        ["-m", "slicewise", "label", "s_mlp", "--studies", studies, "--labels", ",".join(names)], tmp_path
+        ["-m", "slicewise", "label", template, "--studies", studies, "--labels", ",".join(names)], tmp_path
     ) as client:
         assert {link.laddr.ip for link in psutil.Process(client.process.pid).net_connections()} == {"127.0.0.1"}
         for headers in ({"Origin": "http://example.org"}, {"Host": "example.org"}):
@@ -153,7 +157,7 @@ def test_stock_app_infers_and_trains_but_keeps_the_better_model(model, studies, 
     app = shutil.copytree(main.locate().parent, tmp_path / "app")
     bundle = shutil.copytree(model, app / "model" / "organs")
     config = json.loads((bundle / "configs/train.json").read_text())
-    config["settings"] = {"epoch_steps": 5, "learning_rate": 0.2}
+    config["settings"] = {"epoch_steps": 5, "batch_size": 2, "learning_rate": 0.2}
     (bundle / "configs/train.json").write_text(json.dumps(config))
     command = ["-m", "monailabel.main", "start_server", "--app", app, "--studies", studies, "--host", "127.0.0.1"]
     command += ["--conf", "models", "organs", "--conf", "zoo_source", "ngc"]
@@ -170,7 +174,8 @@ def test_stock_app_infers_and_trains_but_keeps_the_better_model(model, studies, 
 
 def test_dicom_export_as_the_study_store_brings_its_labels(model, tmp_path):
     own, export = shutil.copytree(model, tmp_path / "organs"), tmp_path / "export"
-    write_json(own / "configs/train.json", read_json(own / "configs/train.json") | {"settings": {"epoch_steps": 2}})
+    brief = {"epoch_steps": 2, "batch_size": 2}
+    write_json(own / "configs/train.json", read_json(own / "configs/train.json") | {"settings": brief})
     for seed in (0, 1):
         write_annotated(export / str(seed), *phantom.abdomen(seed), seed)
     uid, files = write_study(export / "new", 2), set(export.rglob("*"))
