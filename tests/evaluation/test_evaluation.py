@@ -6,6 +6,7 @@ import torch
 from monai import metrics
 from scipy import ndimage, stats
 from support import reoriented, rows, save_nifti, slicewise, voxels
+from training_support import write_small
 
 from slicewise import load
 from slicewise.commands.compare import advise
@@ -112,7 +113,8 @@ def test_ignored_voxels_count_in_no_score(model, tmp_path):
     assert {name: float(row[name]) for name in expected} == pytest.approx(expected, abs=2e-4)
 
 
-def test_compare_trains_all_five_and_advises_none_that_has_learnt_nothing(dataset, tmp_path):
+def test_compare_trains_all_five_and_advises_none_that_has_learnt_nothing(tmp_path_factory, tmp_path):
+    dataset = write_small(tmp_path_factory.mktemp("small"))
     options = ["--steps", 2, "--batch_size", 2, "--pretrained", "false"]
     result = slicewise("compare", "--dataset_dir", dataset, "--output_dir", tmp_path, *options).succeeded()
     table = rows(tmp_path / "comparison.csv")

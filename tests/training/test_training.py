@@ -65,7 +65,9 @@ def test_bundle_is_complete_and_fit_to_share(model, dataset):
 
 
 def test_two_cases_are_enough_and_label_values_are_kept(small, tmp_path):
-    result = train(small, tmp_path / "my model", "--steps", 25, "--batch_size", 8).succeeded()
+    result = train(
+        small, tmp_path / "my model", "--steps", 25, "--batch_size", 8, "--network", "widths=[24,24]"
+    ).succeeded()
     assert f"slicewise segment '{tmp_path}/my model'" in result.out
     slicewise(
         "segment", tmp_path / "my model", small / "images", "--output_dir", tmp_path / "out", "--min_confidence", 0
