@@ -93,7 +93,8 @@ class Worker:
             item = replace(item, error=InputError(f"it is incomplete: {shortfall}; send the whole series again"))
         # More images may mend a failure, as when a channel's series has yet to come.
         has_failed = isinstance(item.error, InputError)
-        is_doubtful = is_wanted and (any(one.is_doubtful for one in found) or (item.series and has_gaps(item.series)))
+        volumes = item.channels.series if item.channels else filter(None, [item.series])
+        is_doubtful = is_wanted and (any(one.is_doubtful for one in found) or any(map(has_gaps, volumes)))
         return last + self.quiet_seconds * (_PATIENCE if shortfall or has_failed or is_doubtful else 1), item
 
     def _segment(self, item: Input, results: Results, is_current: Callable[[], bool]) -> Work:
