@@ -8,6 +8,8 @@ from training_support import Watch, same_weights, train_tiny, write_small
 
 from slicewise.inference import segmenter
 from slicewise.plan.plan import Plan
+from slicewise.training.cache import CachedCase
+from slicewise.training.overviews import locates_well
 from slicewise.training.streams import Streams
 from slicewise_data.core.volume import Volume
 
@@ -17,7 +19,7 @@ PLAN = Plan(
     channels=[{"window": (0, 100)}],
     window_range=(0, 1),
     patch_size=(32, 32),
-    locating={"spacing": (4, 4, 4), "planes": ["axial", "coronal"]},
+    locating=(4, 4, 4),
 )
 
 
@@ -50,6 +52,25 @@ def test_locating_keeps_each_structure_whole_drops_specks_and_spares_most_tiles(
     twice, tiles = segmented(100.0 * speckled, PLAN)
     assert np.array_equal(once, speckled) and twice[balls].all()
     assert np.count_nonzero(twice & ~balls) <= 5 and tiles < all_tiles / 3
+
+
+def test_a_structure_too_small_to_locate_is_looked_for_everywhere():
+    thread = np.zeros((127, 113, 20), bool)
+    thread[40, 70] = True
+    assert np.array_equal(segmented(100.0 * thread, PLAN)[0], thread)
+
+
+def test_a_coarse_pass_that_would_cut_a_structure_short_is_not_kept(tmp_path):
+    ball = np.linalg.norm(np.moveaxis(np.indices((24, 64, 64)), 0, -1) - 12, axis=-1) < 9
+    tailed = ball.copy()
+    tailed[:, 50, ::4] = True
+    for name, drawn in {"ball": ball, "tailed": tailed}.items():
+        points = np.argwhere(drawn)
+        arrays = {"image": drawn[..., None].astype(np.float16), "spacing": np.ones(3)}
+        (tmp_path / name).mkdir()
+        for key, array in (arrays | {"points": np.insert(points, 0, 1, axis=1)}).items():
+            np.save(tmp_path / name / f"{key}.npy", array)
+        assert locates_well([CachedCase(tmp_path / name)], PLAN, Threshold()) == (name == "ball")
 
 
 def test_streams_give_the_gradients_of_their_batches_in_turn():

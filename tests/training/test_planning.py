@@ -92,6 +92,6 @@ def test_a_coarse_pass_is_planned_only_for_wide_scans_whose_structures_it_can_se
         named = Structures(labels.voxels, labels.affine, {1: name})
         return plan_for([(image, named)], spacing=(2, 1, 1), patch_size=(32, 32)).locating
 
-    assert locating((128, 128, 60), 12).spacing == (4, 4, 4)
+    assert locating((128, 128, 60), 12) == (4, 4, 4)
     assert locating((40, 40, 60), 12) is None
     assert locating((128, 128, 60), 1.5) is None and locating((128, 128, 60), 12, "tumour") is None

@@ -13,10 +13,11 @@ from slicewise.transforms.resampling import resize
 
 # Coarse probabilities are kept as bytes.
 _CERTAIN = 255
-# The fine pass looks within a coarse voxel of where a structure has this probability.
-_WORTH_A_LOOK = 0.1
-# Within a coarse voxel of this probability, the fine pass has a free hand. Further off, it needs to be surer.
-_PLAUSIBLE = 0.2
+# A structure whose coarse probability stays below this was not located, so it is looked for everywhere.
+_LOCATED = 0.1
+# The next two are shares of a structure's highest coarse probability, which is low for a small structure.
+# The fine pass looks within one coarse voxel of the first, and has a free hand within two of the second.
+_WORTH_A_LOOK, _PLAUSIBLE = 0.3, 0.2
 
 
 def refined_slices(image: np.ndarray, spacing: Sequence[float], plan: Plan, predict: Predictor) -> Iterator[np.ndarray]:
@@ -25,24 +26,31 @@ def refined_slices(image: np.ndarray, spacing: Sequence[float], plan: Plan, pred
         yield from probability_slices(image, plan, predict)
         return
     located = Located(image, spacing, plan, predict)
-    for index, scores in enumerate(probability_slices(image, plan, predict, located.wanted)):
+    wanted = located.wanted if located.has_all else None
+    for index, scores in enumerate(probability_slices(image, plan, predict, wanted)):
         yield located.weighed(scores, index)
 
 
 class Located:
-    """What the coarse pass found: for each structure, its highest probability next to each coarse voxel."""
+    """What the coarse pass found in one prepared image."""
 
     def __init__(self, image: np.ndarray, spacing: Sequence[float], plan: Plan, predict: Predictor) -> None:
         overview, self._layers = overview_of(image, spacing, plan), plan.layer_channels
-        self._nearby = np.empty((len(overview), plan.out_channels, *overview.shape[1:3]), np.uint8)
-        for target, scores in zip(
-            self._nearby, probability_slices(overview, plan.for_locating(), predict), strict=True
-        ):
-            target[:] = scores * _CERTAIN
-        self._nearby[:, [channels.start for channels in self._layers]] = 0
-        for channel in np.flatnonzero(self._nearby.any(axis=(0, 2, 3))):
-            self._nearby[:, channel] = ndimage.maximum_filter(self._nearby[:, channel], 3)
-        self._anything = self._nearby.max(axis=1) >= _WORTH_A_LOOK * _CERTAIN
+        found = np.empty((plan.out_channels, *overview.shape[:3]), np.uint8)
+        for index, scores in enumerate(probability_slices(overview, plan.for_locating(), predict)):
+            found[:, index] = scores * _CERTAIN
+        # By output channel: how far each coarse voxel lets the fine pass find that structure.
+        self._allowed: dict[int, np.ndarray] = {}
+        anything = np.zeros(overview.shape[:3], bool)
+        for channel in plan.class_of.values():
+            peak = int(found[channel].max())
+            if peak >= _LOCATED * _CERTAIN:
+                anything |= found[channel] >= _WORTH_A_LOOK * peak
+                levels = (np.arange(_CERTAIN + 1) * _CERTAIN / (_PLAUSIBLE * peak)).clip(max=_CERTAIN)
+                found[channel] = levels.astype(np.uint8)[ndimage.maximum_filter(found[channel], 5)]
+                self._allowed[channel] = found[channel]
+        self.has_all = len(self._allowed) == len(plan.labels)
+        self._anything = ndimage.maximum_filter(anything, 3)
         # Along each axis, the coarse voxel that each fine one lies in.
         self._cells = [
             ((np.arange(fine) + 0.5) * coarse / fine).astype(int)
@@ -56,16 +64,23 @@ class Located:
 
     def weighed(self, scores: np.ndarray, index: int) -> np.ndarray:
         """A fine slice's probabilities, with each structure held back where the coarse pass saw no sign of it."""
-        nearby = self._nearby[self._cells[0][index]]
-        if not self._anything[self._cells[0][index]].any():
+        depth = self._cells[0][index]
+        if self.has_all and not self._anything[depth].any():
             return scores
+        for channel, allowed in self._allowed.items():
+            if cv2.hasNonZero(allowed[depth]):
+                scores[channel] *= resize(allowed[depth] * np.float32(1 / _CERTAIN), scores.shape[1:])
+            else:
+                scores[channel] = 0
         for channels in self._layers:
-            for channel in range(channels.start + 1, channels.stop):
-                if nearby[channel].any():
-                    allowed = cv2.min(nearby[channel] * np.float32(1 / (_PLAUSIBLE * _CERTAIN)), 1)
-                    scores[channel] *= resize(allowed, scores.shape[1:])
-                else:
-                    scores[channel] = 0
             scores[channels.start] += 1e-6
             scores[channels] /= scores[channels].sum(axis=0)
         return scores
+
+    def share_kept(self, channel: int, points: np.ndarray) -> float:
+        """Of a structure's fine (z, y, x) `points`, the share that the fine pass can still find."""
+        if channel not in self._allowed:
+            return 1.0
+        cells = tuple(along[indices] for along, indices in zip(self._cells, points.T, strict=True))
+        is_looked_at = self._anything[cells] | (not self.has_all)
+        return float(np.mean(is_looked_at & (self._allowed[channel][cells] > _CERTAIN / 2)))

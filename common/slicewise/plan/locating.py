@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from slicewise.plan.plan import Locating, Plan, Plane
+from slicewise.plan.plan import Plan
 from slicewise_data.core.anatomy import names_a_lesion
 from slicewise_data.datasets.fingerprint import StructurePrint
 
@@ -12,12 +12,12 @@ from slicewise_data.datasets.fingerprint import StructurePrint
 _LEAST_PATCHES_ACROSS = 1.75
 # What the coarse pass misses is lost, so every structure must be this many coarse voxels wide, and one piece as a rule.
 _LEAST_VOXELS_WIDE, _LEAST_SHARE_IN_ONE_PIECE = 0.9, 0.3
-# A coronal view needs nearly cubic voxels, and enough slices to show anything.
-_MOST_ANISOTROPY, _LEAST_SLICES = 1.25, 24
 
 
-def derive_locating(plan: Plan, extents: np.ndarray, drawn: Mapping[int, Sequence[StructurePrint]]) -> Locating | None:
-    """`extents` has each case's (z, y, x) size in mm, and `drawn` each structure's prints."""
+def derive_locating(
+    plan: Plan, extents: np.ndarray, drawn: Mapping[int, Sequence[StructurePrint]]
+) -> tuple[float, ...] | None:
+    """The coarse spacing. `extents` has each case's (z, y, x) size in mm, and `drawn` each structure's prints."""
     if plan.space == "picture" or plan.slice_size or plan.planes != ["axial"]:
         return None
     depth, *sides = np.median(extents, axis=0)
@@ -31,9 +31,4 @@ def derive_locating(plan: Plan, extents: np.ndarray, drawn: Mapping[int, Sequenc
         is_scattered = np.mean([found.is_one_piece for found in prints]) < _LEAST_SHARE_IN_ONE_PIECE
         if is_narrow or is_scattered or names_a_lesion(plan.labels[value]):
             return None
-    thickness = max(plan.spacing[0], pixel)
-    has_coronal = (
-        plan.space == "patient" and thickness <= _MOST_ANISOTROPY * pixel and depth >= _LEAST_SLICES * thickness
-    )
-    planes: list[Plane] = ["axial", "coronal"] if has_coronal else ["axial"]
-    return Locating(spacing=(round(thickness, 3), round(pixel, 3), round(pixel, 3)), planes=planes)
+    return tuple(round(max(fine, pixel), 3) for fine in plan.spacing)

@@ -39,13 +39,6 @@ class Channel(Record):
         return self
 
 
-class Locating(Record):
-    """The coarse pass, which the same network makes over the whole scan to find where the structures are."""
-
-    spacing: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
-    planes: list[Plane] = Field(["axial"], min_length=1)
-
-
 class Plan(Record):
     """Sizes and spacings are in (z, y, x) order: towards the head, the front and the right."""
 
@@ -80,7 +73,8 @@ class Plan(Record):
     planes: list[Plane] = Field(["axial"], min_length=1)
     neighbours: int = Field(0, ge=0, le=8)
     patch_size: tuple[PatchSide, PatchSide]
-    locating: Locating | None = None
+    # The spacing of a coarse pass, in which the same network finds where the structures are.
+    locating: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
     flips: list[Axis] = Field([])
     keep_largest: list[int] = Field([])
     closing: list[int] = Field([])
@@ -137,7 +131,7 @@ class Plan(Record):
 
     def for_locating(self) -> Self:
         """The plan of the coarse pass."""
-        return self.model_copy(update={**dict(self.locating or {}), "locating": None})
+        return self.model_copy(update={"spacing": self.locating, "locating": None})
 
     def colour_of(self, value: int) -> Colour:
         """The user's own colour for a structure, or else ours for its value."""

@@ -244,7 +244,7 @@ class Planner:
     def _locating(self) -> None:
         plan, drawn = self._plan(), self._structures()
         if locating := derive_locating(plan, self._extents(), drawn):
-            spacing = " x ".join(f"{value:.3g}" for value in locating.spacing)
+            spacing = " x ".join(f"{value:.3g}" for value in locating)
             self._decide(f"A coarse pass at {spacing} mm locates the structures first.", locating=locating)
 
 

@@ -174,6 +174,8 @@ class TrainingJob:
                 if not processes.leads:
                     return
                 outcome = course.final()
+        if plan.locating and not selection.plan.locating:
+            _log.info("The coarse pass was not learnt well enough, so this model looks at all of each scan.")
         if outcome:
             self._publish(selection, outcome, surveyed, training)
         checkpoints.discard()

@@ -62,7 +62,7 @@ class Patches(torch.utils.data.Dataset):
 
     def use(self, cases: Sequence[CachedCase]) -> None:
         """Cut the patches from these cases from now on. One that is listed twice is drawn twice as often."""
-        plan = self.plan
+        plan, self.cases = self.plan, cases
         # By class: the cases that hold it, each with its rows in `points`.
         holders: dict[int, list[tuple[CachedCase, int, int]]] = defaultdict(list)
         for case in cases:

@@ -12,6 +12,7 @@ from torch import Tensor
 from slicewise.inference.torch_runtime import TorchPredictor
 from slicewise.training.engine import SliceTrainer
 from slicewise.training.evaluator import CaseEvaluator
+from slicewise.training.overviews import locates_well
 from slicewise.training.validation import Scores
 
 _MOST_VALIDATIONS = 20
@@ -23,6 +24,7 @@ _SNAPSHOT_EVERY = 25
 _FORWARD_SHARE = 0.35
 # With a coarse pass, a scan takes about this share of its tiles.
 _LOCATED_SHARE = 0.5
+_PROBES = 4
 
 
 class WeightSelection:
@@ -33,6 +35,8 @@ class WeightSelection:
         self.plan, self.validator = evaluator.plan, evaluator.validator
         self.tiles_per_case = tiles_per_case * (_LOCATED_SHARE if self.plan.locating else 1)
         self.deadline = deadline
+        # `plan` lacks the coarse pass for as long as that loses parts of these training cases' structures.
+        self._planned, self._probes = self.plan, trainer.loader.dataset.cases[:_PROBES]
         self.listeners: list[Callable[[Scores], None]] = []
         self.best_weights: dict[str, Tensor] | None = None
         # None until something has been validated.
@@ -112,6 +116,9 @@ class WeightSelection:
         """Score the present weights on the validation cases, or on as many as `deadline` allows."""
         trainer = self.trainer
         predict = TorchPredictor(trainer.averaged, self.plan, trainer.device, trainer.dtype)
+        if self._planned.locating:
+            is_safe = locates_well(self._probes, self._planned, predict)
+            self.plan = self.evaluator.plan = self._planned.model_copy(update={} if is_safe else {"locating": None})
         scores = self.evaluator.validate(predict, trainer.state.epoch, deadline)
         for listener in self.listeners:
             listener(scores)

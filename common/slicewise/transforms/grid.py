@@ -82,16 +82,17 @@ class ModelGrid:
         return self.order.turn_back(turned)
 
 
-def resampled_classes(classes: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """A (z, y, x) class map at another shape."""
+def resampled_classes(classes: np.ndarray, shape: Sequence[int], background: float = 1.0) -> np.ndarray:
+    """A (z, y, x) class map at another shape. Structures grow where the `background` has a weight below 1."""
     target = np.zeros(shape, np.uint8)
     # A coarser grid must keep a lone slice or a thin stroke, though the unknown around it fills most of a voxel.
     known = min(1.0, *np.divide(shape, classes.shape)) / 2
-    resample_classes(([_one_hot(plane, known / (1 - known))] for plane in classes), len(classes), [target])
+    weights = {0: background, IGNORED: background * known / (1 - known)}
+    resample_classes(([_one_hot(plane, weights)] for plane in classes), len(classes), [target])
     return target
 
 
-def _one_hot(plane: np.ndarray, ignored_weight: float) -> dict[int, np.ndarray]:
+def _one_hot(plane: np.ndarray, weights: dict[int, float]) -> dict[int, np.ndarray]:
     plane = np.ascontiguousarray(plane)
     present = np.flatnonzero(np.bincount(plane.ravel())).tolist() if plane.any() else [0]
-    return {number: (plane == number) * np.float32(ignored_weight if number == IGNORED else 1) for number in present}
+    return {number: (plane == number) * np.float32(weights.get(number, 1)) for number in present}
