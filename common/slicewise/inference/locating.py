@@ -17,7 +17,7 @@ _CERTAIN = 255
 _LOCATED = 0.1
 # The next two are shares of a structure's highest coarse probability, which is low for a small structure.
 # The fine pass looks within one coarse voxel of the first, and has a free hand within two of the second.
-_WORTH_A_LOOK, _PLAUSIBLE = 0.3, 0.2
+_WORTH_A_LOOK, _PLAUSIBLE = 0.3, 0.1
 
 
 def refined_slices(image: np.ndarray, spacing: Sequence[float], plan: Plan, predict: Predictor) -> Iterator[np.ndarray]:

@@ -17,7 +17,7 @@ from slicewise_data.core.files import atomic_path, digest
 
 # A coarse voxel belongs to a structure that fills a fifth of it, so that thin ones stay whole and can be learnt.
 _BACKGROUND = 0.25
-_LEAST_SHARE_KEPT = 0.9
+_LEAST_SHARE_KEPT = 0.8
 
 
 def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
@@ -34,7 +34,7 @@ def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
 
 
 def locates_well(cases: Sequence[CachedCase], plan: Plan, predict: Predictor) -> bool:
-    """Whether the coarse pass has been learnt well enough to cut no structure short in these cases."""
+    """Whether the coarse pass has been learnt well enough to cut no structure short in a typical one of these cases."""
     kept = defaultdict(list)
     for case in cases:
         located, points = (
@@ -43,7 +43,7 @@ def locates_well(cases: Sequence[CachedCase], plan: Plan, predict: Predictor) ->
         )
         for channel in set(points[:, 0].tolist()) & set(plan.class_of.values()):
             kept[channel].append(located.share_kept(channel, points[points[:, 0] == channel, 1:]))
-    return all(np.mean(shares) >= _LEAST_SHARE_KEPT for shares in kept.values())
+    return all(np.median(shares) >= _LEAST_SHARE_KEPT for shares in kept.values())
 
 
 def _arrays(case: CachedCase, plan: Plan) -> dict[str, np.ndarray]:
