@@ -5,7 +5,7 @@ import functools
 import mmap
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Larger blocks, such as whole scans, still go back to the system at once.
 _LARGEST_KEPT_BLOCK = 2**25
 _KEPT_BYTES = 2**30
@@ -19,8 +19,6 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL("libc.so.6")
     libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
     libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
-    # A thread's own arena would hand its memory back regardless.
-    libc.mallopt(_M_ARENA_MAX, 1)
     # Grow the heap now and ask for huge pages there. What is never touched costs nothing.
     libc.malloc.restype, size = ctypes.c_void_p, _LARGEST_KEPT_BLOCK // 2
     blocks = list(filter(None, (libc.malloc(size) for _ in range(_KEPT_BYTES // size - 2))))
