@@ -36,7 +36,3 @@ def calls(model, source, take_all=False):
         ["-c", _API.format(limit=0 if take_all else None), model, source],
         bundle("inference", model / "configs/inference.json", source, *options),
     )
-
-
-def through_each(model, source):
-    return [run(*call) for call in calls(model, source)]

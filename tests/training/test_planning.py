@@ -95,3 +95,12 @@ def test_a_coarse_pass_is_planned_only_for_wide_scans_whose_structures_it_can_se
     assert locating((128, 128, 60), 12) == (4, 4, 4)
     assert locating((40, 40, 60), 12) is None
     assert locating((128, 128, 60), 1.5) is None and locating((128, 128, 60), 12, "tumour") is None
+
+
+@pytest.mark.parametrize(("name", "threshold"), [("CouchSurface", -500), ("balloon", None)])
+def test_only_a_structure_that_trains_keeps_the_air_around_the_body(name, threshold):
+    image, labels = phantom.abdomen(0, (64, 64, 12))
+    drawn = labels.voxels.copy()
+    drawn[:2, :2] = 9
+    image.voxels[:, :6] = -1000
+    assert plan_for([(image, Structures(drawn, labels.affine, labels.names | {9: name}))]).body_threshold == threshold

@@ -118,7 +118,7 @@ class Planner:
             for c in channels
         ]
         self._decide(f"Intensities ({', '.join(dict.fromkeys(modalities))}): {', '.join(shown)}.", channels=channels)
-        croppable = self.fields["space"] != "picture" and count == 1 and all(p.labels_lie_in_body for p in self.prints)
+        croppable = self.fields["space"] != "picture" and count == 1 and self._labels_lie_in_body()
         if croppable and (self.fields["hounsfield"] or all(print_.lowest >= 0 for print_ in self.prints)):
             threshold = body_threshold(self.fields["hounsfield"])
             self._decide(
@@ -133,6 +133,14 @@ class Planner:
             choice = replace(choice, labelled=choice.labelled or 0, modalities=known, shared_body=shared)
             grid = choice.names[choice.labelled or 0]
             self._decide(f"Channels: {', '.join(choice.names)}. Masks will lie on the series of {grid}.", series=choice)
+
+    def _labels_lie_in_body(self) -> bool:
+        """Only the structures that train count, so a couch does not. A margin may reach a little into the air."""
+        for value in self.survey.labels:
+            shares = [p.structures[value].share_in_body for p in self.prints if value in p.structures] or [1.0]
+            if np.mean(shares) < 0.99 or min(shares) < 0.9:
+                return False
+        return True
 
     def _ct_windows(self, source: int) -> list[tuple[float, float]]:
         """A window over all structures, and a narrow one too if it would flatten the contrast of some."""

@@ -181,7 +181,7 @@ class SliceTrainer(Trainer):
             outputs = self.inferer(images, network)
         outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         with blamed("loss"):
-            loss = self.loss_function(outputs, label, unknown) / self.batches_per_step
+            loss = self.loss_function.by_scale(outputs, label, unknown, batch["is_coarse"]) / self.batches_per_step
             self._scaler.scale(loss).backward()
         return {"image": images, "label": label, "pred": outputs[0].detach(), "loss": loss.detach()}
 

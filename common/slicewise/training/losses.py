@@ -61,6 +61,16 @@ class LayeredLoss:
             total = total + self.side_weight * self._over_layers(self._side_loss, side, coarse, unknown)
         return total
 
+    def by_scale(self, outputs: Sequence[Tensor], label: Tensor, unknown: Tensor, is_coarse: Tensor) -> Tensor:
+        """Takes the coarse patches apart: in one Dice with the fine ones, a thin structure's few pixels are lost."""
+        if is_coarse.all() or not is_coarse.any():
+            return self(outputs, label, unknown)
+        losses = [
+            chosen.float().mean() * self([output[chosen] for output in outputs], label[chosen], unknown[chosen])
+            for chosen in (is_coarse, ~is_coarse)
+        ]
+        return losses[0] + losses[1]
+
     def _over_layers(self, loss: Callable[..., Tensor], logits: Tensor, label: Tensor, unknown: Tensor) -> Tensor:
         """A layer counts by its share of the structures, so that a lone outline does not outweigh all the organs."""
         counts = [channels.stop - channels.start - 1 for channels in self.layers]

@@ -28,12 +28,13 @@ from slicewise_data.core.errors import UsageError
 from slicewise_data.core.threads import map_with_progress
 
 # A patch, or a batch of them: `image` (channels, H, W); `label` (layers, H, W), the class within each layer;
-# and `unknown` (outputs,), which marks the classes that may be present but undrawn.
+# `unknown` (outputs,), which marks the classes that may be present but undrawn; and `is_coarse`.
 Item = dict[str, Tensor]
 
 # Patches never run out, but a loader that shuffles needs a length.
 _LENGTH = 2**20
 _MOST_THREADS = 4
+_MARKS = ("unknown", "is_coarse")
 # Of the patches placed anywhere, and of those placed on a structure.
 _COARSE_SHARES = (0.5, 0.2)
 # MONAI's random transforms keep their state in themselves, so threads take turns.
@@ -89,7 +90,7 @@ class Patches(torch.utils.data.Dataset):
         """`size` patches, stacked, in which the structures take turns so that the batch holds as many as it can."""
         items = self._items(number, size)
         with blamed("train#preprocessing"):
-            batch = {key: torch.stack([item[key] for item in items]) for key in ("label", "unknown")}
+            batch = {key: torch.stack([item[key] for item in items]) for key in ("label", *_MARKS)}
             channels_last = torch.stack([item["image"].permute(1, 2, 0) for item in items])
         return batch | {"image": channels_last.permute(0, 3, 1, 2)}
 
@@ -118,8 +119,9 @@ class Patches(torch.utils.data.Dataset):
             unknown = np.zeros(self.plan.out_channels, bool)
             unknown[list(case.unknown)] = True
             place = Place(case, point, plan, random)
+            marks = {"unknown": torch.from_numpy(unknown), "is_coarse": torch.tensor(plan is not self.plan)}
             cut = self._strong_cut if case.is_guessed else self._cut
-            items.append(cut({"place": place, "unknown": torch.from_numpy(unknown)}))
+            items.append(cut({"place": place} | marks))
         return self._transformed(items, random) if self.transform.transforms[self._first_step :] else items
 
     def _transformed(self, items: list[Item], random: np.random.Generator) -> list[Item]:
@@ -135,12 +137,13 @@ class Patches(torch.utils.data.Dataset):
 
 def _plain(item: dict[str, Any]) -> Item:
     """Without MONAI's metadata, which would slow every operation of the network."""
-    image, label, unknown = (convert_to_tensor(item[key], track_meta=False) for key in ("image", "label", "unknown"))
+    plain = {key: convert_to_tensor(item[key], track_meta=False) for key in ("image", "label", *_MARKS)}
+    image, label = plain["image"], plain["label"]
     if label.is_floating_point() and not torch.equal(label, label.round()):
         raise UsageError("train#preprocessing blends the label's classes; give the label the mode 'nearest'")
     if image.shape[1:] != label.shape[1:]:
         raise UsageError("train#preprocessing gives the image and the label different sizes; list both in its keys")
-    return {"image": image.float(), "label": label.to(torch.uint8), "unknown": unknown}
+    return plain | {"image": image.float(), "label": label.to(torch.uint8)}
 
 
 @dataclass

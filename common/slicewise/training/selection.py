@@ -17,8 +17,8 @@ from slicewise.training.validation import Scores
 
 _MOST_VALIDATIONS = 20
 # Of a time limit: the share for validations along the way, and for the final one.
-_INTERIM_SHARE = 0.04
-_FINAL_SHARE = 0.04
+_INTERIM_SHARE = 0.03
+_FINAL_SHARE = 0.07
 _SNAPSHOT_EVERY = 25
 # A forward pass takes about this share of a training step.
 _FORWARD_SHARE = 0.35

@@ -75,9 +75,9 @@ class Scores:
         return any(sample.coverage_of(value) != "whole" for sample in self.samples for value in sample.dice)
 
     def helpful_cleanup(self, one_piece: Collection[int]) -> dict[str, list[int]]:
-        """Islands are dropped only from structures that are a single piece in the labels."""
+        """Islands are dropped only from structures that are a single piece in the labels, unless that costs Dice."""
         means = {value: np.mean(rows, axis=0) for value, rows in sorted(self.dice.items())}
-        largest = [value for value, mean in means.items() if value in one_piece and mean[1] > mean[0]]
+        largest = [value for value, mean in means.items() if value in one_piece and mean[1] >= mean[0]]
         closing = [
             value
             for value, mean in means.items()

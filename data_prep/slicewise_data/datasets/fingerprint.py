@@ -35,6 +35,8 @@ class StructurePrint:
     is_one_piece: bool
     # (channels, 4): the 0.5th, 5th, 95th and 99.5th percentile of intensity.
     intensities: np.ndarray
+    # The share of it that a crop to the body would keep.
+    share_in_body: float = 1.0
     # Whether it is drawn on some slices only.
     has_gaps: bool = False
     # Along z in mm, where the label tells, and how much longer it may be between drawn slices.
@@ -60,7 +62,6 @@ class Fingerprint:
     spacing: np.ndarray
     shape: tuple[int, ...]
     body_shape: tuple[int, ...]
-    labels_lie_in_body: bool
     structures: dict[int, StructurePrint]
     # For each pair of structures that share voxels, the share of the smaller one that is shared.
     overlaps: dict[tuple[int, int], float]
@@ -114,6 +115,7 @@ def fingerprint(image: Volume, labels: Structures) -> Fingerprint:
     for value, box, layer in found:
         mask = layer[box] == value
         structure = _structure(mask, voxels[(slice(None), *box)], box, middle, spacing)
+        structure = replace(structure, share_in_body=_count_within(mask, box, body) / structure.voxels)
         if image.space == "patient" and drawing.coverage != "strokes":
             is_cut = box[0].start == 0 or box[0].stop == shape[0]
             areas = np.count_nonzero(mask, axis=(1, 2))
@@ -138,11 +140,6 @@ def fingerprint(image: Volume, labels: Structures) -> Fingerprint:
         spacing=spacing,
         shape=shape,
         body_shape=box_shape(body),
-        labels_lie_in_body=all(
-            outer.start - 1 <= inner.start and inner.stop <= outer.stop + 1
-            for _, box, _ in found
-            for inner, outer in zip(box, body, strict=True)
-        ),
         structures=structures,
         overlaps=labels.overlaps(),
         digest=scan_digest(image),
@@ -175,6 +172,13 @@ def _structure(
             voxels[(slice(None), *coarse)][:, mask[coarse]].astype(float), _PERCENTILES, axis=1
         ).T,
     )
+
+
+def _count_within(mask: np.ndarray, box: Box, body: Box) -> int:
+    """The voxels of `mask`, which fills `box`, that lie in the body's box or touch it."""
+    sides = zip(box, body, strict=True)
+    part = tuple(slice(max(outer.start - 1 - own.start, 0), max(outer.stop + 1 - own.start, 0)) for own, outer in sides)
+    return int(np.count_nonzero(mask[part]))
 
 
 def _width(mask: np.ndarray, spacing: np.ndarray) -> float:
