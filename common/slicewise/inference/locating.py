@@ -77,10 +77,10 @@ class Located:
             scores[channels] /= scores[channels].sum(axis=0)
         return scores
 
-    def share_kept(self, channel: int, points: np.ndarray) -> float:
-        """Of a structure's fine (z, y, x) `points`, the share that the fine pass can still find."""
+    def keeps(self, channel: int, points: np.ndarray) -> np.ndarray:
+        """For each of a structure's fine (z, y, x) `points`, whether the fine pass can still find it there."""
         if channel not in self._allowed:
-            return 1.0
+            return np.ones(len(points), bool)
         cells = tuple(along[indices] for along, indices in zip(self._cells, points.T, strict=True))
         is_looked_at = self._anything[cells] | (not self.has_all)
-        return float(np.mean(is_looked_at & (self._allowed[channel][cells] > _CERTAIN / 2)))
+        return is_looked_at & (self._allowed[channel][cells] > _CERTAIN / 2)

@@ -13,11 +13,13 @@ from slicewise.plan.plan import Plan
 from slicewise.training.cache import CachedCase
 from slicewise.transforms.grid import resampled_classes
 from slicewise.transforms.overview import overview_of
+from slicewise.transforms.slicing import cut_tiles
 from slicewise_data.core.files import atomic_path, digest
 
 # A coarse voxel belongs to a structure that fills a fifth of it, so that thin ones stay whole and can be learnt.
 _BACKGROUND = 0.25
-_LEAST_SHARE_KEPT = 0.8
+# The share of a structure that the coarse pass may cost, and how many of the points that it hides are tried.
+_MOST_HIDDEN, _POINTS_TRIED = 0.06, 12
 
 
 def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
@@ -34,16 +36,24 @@ def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
 
 
 def locates_well(cases: Sequence[CachedCase], plan: Plan, predict: Predictor) -> bool:
-    """Whether the coarse pass has been learnt well enough to cut no structure short in a typical one of these cases."""
-    kept = defaultdict(list)
+    """Whether the coarse pass hides next to nothing, of any structure in these cases, that the fine pass would find."""
+    losses = defaultdict(list)
     for case in cases:
-        located, points = (
-            Located(case.array("image"), case.array("spacing").tolist(), plan, predict),
-            case.array("points"),
-        )
+        image, points = case.array("image"), case.array("points")
+        located = Located(image, case.array("spacing").tolist(), plan, predict)
         for channel in set(points[:, 0].tolist()) & set(plan.class_of.values()):
-            kept[channel].append(located.share_kept(channel, points[points[:, 0] == channel, 1:]))
-    return all(np.median(shares) >= _LEAST_SHARE_KEPT for shares in kept.values())
+            own = points[points[:, 0] == channel, 1:]
+            hidden = own[~located.keeps(channel, own)]
+            found = _scores_at(hidden[:_POINTS_TRIED], image, plan, predict)[:, channel] > 0.5 if len(hidden) else [0]
+            losses[channel].append(len(hidden) / len(own) * np.mean(found))
+    return all(np.mean(shares) <= _MOST_HIDDEN for shares in losses.values())
+
+
+def _scores_at(points: np.ndarray, image: np.ndarray, plan: Plan, predict: Predictor) -> np.ndarray:
+    """The fine pass's probabilities at each (z, y, x) point, from a tile around it."""
+    middle = np.array(plan.patch_size) // 2
+    tiles = [cut_tiles(image, range(z, z + 1), (np.array(place) - middle).tolist(), plan) for z, *place in points]
+    return predict(np.concatenate(tiles))[:, :, middle[0], middle[1]]
 
 
 def _arrays(case: CachedCase, plan: Plan) -> dict[str, np.ndarray]:

@@ -24,7 +24,7 @@ _SNAPSHOT_EVERY = 25
 _FORWARD_SHARE = 0.35
 # With a coarse pass, a scan takes about this share of its tiles.
 _LOCATED_SHARE = 0.5
-_PROBES = 4
+_PROBES = 6
 
 
 class WeightSelection:
