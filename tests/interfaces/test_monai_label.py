@@ -110,6 +110,13 @@ def served_and_expected_masks(client, name, model, studies):
         yield np.asarray(mask.dataobj), expected.voxels
 
 
+def with_a_small_spleen(seed):
+    """A first label, whose correction gives a second training something to gain."""
+    labels = phantom.abdomen(seed)[1]
+    spleen = labels["spleen"]
+    return labels.moved(lambda layer: np.where(spleen & ~ndimage.binary_erosion(spleen), 0, layer), labels.affine)
+
+
 def test_whole_loop_from_nothing(studies, tmp_path):
     names = list(phantom.LABELS.values())
     template = shutil.copytree(Bundle.find("s_mlp").root, tmp_path / "templates/s_mlp")
@@ -127,8 +134,8 @@ def test_whole_loop_from_nothing(studies, tmp_path):
         misplaced = phantom.abdomen(0)[1]
         misplaced.affine = misplaced.affine + 900 * np.eye(4, k=3)
         assert "does not overlap" in client.save("scan_0", misplaced).json()["detail"]
-        client.save("scan_0", phantom.abdomen(0)[1]).raise_for_status()
-        client.save("scan_1", phantom.abdomen(1)[1], order=(4, 3, 1, 2)).raise_for_status()
+        client.save("scan_0", with_a_small_spleen(0)).raise_for_status()
+        client.save("scan_1", with_a_small_spleen(1), order=(4, 3, 1, 2)).raise_for_status()
         record, progress = client.train("s_mlp", max_epochs=1)
         assert record["status"] == "DONE", "\n".join(record["details"])
         assert (
@@ -145,6 +152,8 @@ def test_whole_loop_from_nothing(studies, tmp_path):
         assert {first["id"], second["id"]} == {"scan_2", "scan_3"} and 0 < first["confidence"] <= second["confidence"]
 
         before = content_digest(model / "models/model.pt")
+        for seed in (0, 1):
+            client.save(f"scan_{seed}", phantom.abdomen(seed)[1]).raise_for_status()
         assert client.train("s_mlp", max_epochs=1)[0]["status"] == "DONE"
         assert content_digest(tmp_path / "slicewise_label/s_mlp.work/previous/models/model.pt") == before
         retrained = np.asarray(client.infer("s_mlp", "scan_0").dataobj)

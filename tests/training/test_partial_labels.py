@@ -100,8 +100,7 @@ def test_patches_come_from_drawn_slices_and_gaps_are_no_background(spacing, tmp_
 
     root, model = written(tmp_path / "data", sparse), tmp_path / "model"
     watch = Watch(Events.ITERATION_COMPLETED, lambda engine: [patch["label"] for patch in engine.state.output])
-    locating = {"spacing": [16, 16, 16], "planes": ["axial"]}
-    plan = {"spacing": spacing, "planes": ["axial"], "patch_size": [32, 32], "locating": locating}
+    plan = {"spacing": spacing, "planes": ["axial"], "patch_size": [32, 32], "locating": [16, 16, 16]}
     train("s_mlp", root, model, steps=3, plan=plan, network={"widths": [8, 8]}, config={"train#handlers": [watch]})
     assert all((label != IGNORED).float().mean() > 0.5 for step in watch.seen for label in step)
     for classes in cached(model, "classes"):

@@ -53,7 +53,7 @@ def plain(tmp_path_factory):
 
 def test_bundle_is_complete_and_fit_to_share(model, dataset):
     files = sorted(path.relative_to(model).as_posix() for path in model.rglob("*") if path.is_file())
-    configs = [f"configs/{name}.json" for name in ("evaluate", "inference", "metadata", "plan", "train")]
+    configs = [f"configs/{name}.json" for name in ("evaluate", "inference", "metadata", "plan", "seen", "train")]
     assert files == ["LICENSE", *configs, "docs/README.md", "docs/scores.json", "models/model.pt"]
     for name in files:
         assert not any(secret.encode() in (model / name).read_bytes() for secret in (str(model.parent), "phantom_0"))
