@@ -20,6 +20,7 @@ from servers import Orthanc, free_port, running, wait_until
 from support import rows, slicewise, tool, voxels, write_study
 
 import slicewise as api
+from slicewise.batch.segmenting import Segmenting
 from slicewise.cli.parser import make_parser
 from slicewise.node import receiver, spool, worker
 from slicewise_data.datasets import phantom
@@ -93,6 +94,22 @@ def test_late_slices_supersede_a_result_and_a_known_shortfall_gives_none(model, 
     assert slices_of(pydicom.dcmread(node.output / late / "rtstruct.dcm")) == 14
     assert [slices_of(pydicom.dcmread(path)) for path in node.output.glob("earlier/*/*.dcm")] == [9]
     assert len(rows(node.output)) == 2
+
+
+def test_slices_that_come_while_the_network_runs_leave_no_partial_mask(model, node, planning, scan, monkeypatch):
+    uid, files = scan(1)
+    infer, rest = Segmenting.infer, [files[9:]]
+
+    def infer_as_the_rest_comes(*arguments):
+        if rest:
+            store(node.port, rest.pop())
+        return infer(*arguments)
+
+    monkeypatch.setattr(Segmenting, "infer", infer_as_the_rest_comes)
+    with planning.up(), node.up(model, *ANY, "--send", planning.address, "--formats", "rtstruct"):
+        assert store(node.port, files[:9])
+        node.row(uid, sent="rtstruct")
+    assert list(map(slices_of, planning.received())) == [14] and not (node.output / "earlier").exists()
 
 
 def test_slices_that_come_after_the_rest_were_deleted_are_not_taken_for_a_series(model, node, scan):

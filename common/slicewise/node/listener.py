@@ -103,7 +103,7 @@ class _Loop:
                 study.due = time.monotonic() + max(self._policy.quiet_seconds, 1)
 
     def _due(self, study: Study) -> float:
-        return min([study.due, *(study.arrivals[series] + self._policy.quiet_seconds for series in study.unseen)])
+        return min([study.due, *(study.arrivals[series] + self._worker.seconds_to_start for series in study.unseen)])
 
     def _start_due(self) -> None:
         now = time.monotonic()
@@ -117,7 +117,7 @@ class _Loop:
             if self._running and (needs_all or self._is_running_alone):
                 return
             self._is_running_alone = needs_all
-            quiet_since = now - self._policy.quiet_seconds
+            quiet_since = now - self._worker.seconds_to_start
             study.unseen = {series for series in study.unseen if study.arrivals[series] > quiet_since}
             study.users, study.due = study.users + 1, math.inf
             self._running[self._threads.submit(self._worker.look_at, study)] = study

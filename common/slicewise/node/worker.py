@@ -4,9 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from slicewise.batch.segmenting import scans_for
 from slicewise.batch.task import Work
@@ -24,6 +22,8 @@ _log = logging.getLogger(__name__)
 _PATIENCE = 10
 # A study that the process has died on this often would keep it from all others.
 _MOST_ATTEMPTS = 3
+# The network starts this long before the quiet period ends, so that its mask is ready by then.
+_HEAD_START_SECONDS, _MOST_HEAD_START_SHARE = 5, 0.8
 
 
 def attempts_on(study: Study) -> int:
@@ -41,6 +41,11 @@ class Worker:
     quiet_seconds: float
     take_incomplete: bool
     _computing: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def seconds_to_start(self) -> float:
+        """How long a series must have had no new image before work on it begins."""
+        return self.quiet_seconds - min(_HEAD_START_SECONDS, _MOST_HEAD_START_SHARE * self.quiet_seconds)
 
     def look_at(self, study: Study) -> float:
         """Do what can be done for the study now, and return when to look again if nothing more arrives."""
@@ -73,8 +78,8 @@ class Worker:
             elif judged:
                 if is_fatal and not judged.error:
                     judged = replace(judged, error=InputError("the node kept dying on it; it may need more memory"))
-                work = self._segment(judged, results, partial(_is_quiet_since, began, study, series))
-                outcomes[item.key] = version, work.has_failed
+                if work := self._segment(judged, results, study, series, began):
+                    outcomes[item.key] = version, work.has_failed
         return due
 
     def _judge(
@@ -82,8 +87,8 @@ class Worker:
     ) -> tuple[float, Input | None]:
         """When the input is to be dealt with, and as what: it may have an error by then, or be nothing new."""
         last = _last_arrival(study, series)
-        if last + self.quiet_seconds > now:
-            return last + self.quiet_seconds, item
+        if last + self.seconds_to_start > now:
+            return last + self.seconds_to_start, item
         is_wanted = _is_wanted(item, results)
         found = [completeness_of(one, study, self.spool, is_wanted) for one in sorted(_own_series(item))]
         if found and all(one.is_repeat for one in found):
@@ -95,17 +100,22 @@ class Worker:
         has_failed = isinstance(item.error, InputError)
         volumes = item.channels.series if item.channels else filter(None, [item.series])
         is_doubtful = is_wanted and (any(one.is_doubtful for one in found) or any(map(has_gaps, volumes)))
-        return last + self.quiet_seconds * (_PATIENCE if shortfall or has_failed or is_doubtful else 1), item
+        if shortfall or has_failed or is_doubtful:
+            return last + _PATIENCE * self.quiet_seconds, item
+        return last + (self.seconds_to_start if is_wanted else self.quiet_seconds), item
 
-    def _segment(self, item: Input, results: Results, is_current: Callable[[], bool]) -> Work:
-        task = results.task
+    def _segment(self, item: Input, results: Results, study: Study, series: set[str], began: float) -> Work | None:
+        """None if one of the `series` has got an image since `began`, which brings another look."""
+        task, quiet_at = results.task, min(_last_arrival(study, series), began) + self.quiet_seconds
         with results.holding(item.key):
             work = task.load(item)
             with self._computing:
                 task.compute(work)
+            time.sleep(max(quiet_at - time.monotonic(), 0))
+            if _last_arrival(study, series) >= began:
+                return None
             task.write(work)
-            # Slices that came meanwhile bring another look, and it is that result which is sent.
-            if self.outbox and is_current():
+            if self.outbox and _last_arrival(study, series) < began:
                 self.outbox.add(results, work.entry)
         row = work.row or {}
         status = "failed" if work.has_failed else "done before" if work.was_finished else row["status"]
@@ -138,10 +148,6 @@ def _own_series(item: Input) -> set[str]:
 def _series_in(item: Input, study: Study) -> set[str]:
     """The series that must have gone quiet. Any in its study may mend a failure, or be the better one for a channel."""
     return set(study.arrivals.copy()) if item.channels or isinstance(item.error, InputError) else _own_series(item)
-
-
-def _is_quiet_since(moment: float, study: Study, series: set[str]) -> bool:
-    return _last_arrival(study, series) < moment
 
 
 def _last_arrival(study: Study, series: set[str]) -> float:
