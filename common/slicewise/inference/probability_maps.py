@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from tempfile import TemporaryFile
 
+import cv2
 import numpy as np
 
 from slicewise.plan.plan import Plan
 from slicewise.transforms.grid import ModelGrid
+from slicewise.transforms.resampling import blend, resize, weighted_slices
 
 # Parts of a probability map, each with the same part of a label map.
 Pairs = Iterable[tuple[np.ndarray, np.ndarray]]
@@ -25,21 +27,38 @@ class ProbabilityMaps:
         self._grid = grid
         with TemporaryFile() as file:
             self._kept = np.memmap(file, np.uint16, "w+", shape=(self._plan.out_channels, *grid.shape))
+        # After a coarse pass, most slices of most maps are all 0.
+        self._is_held = np.zeros(self._kept.shape[:2], bool)
         for index, scores in enumerate(slices):
-            self._kept[:, index] = (scores.view(np.int32) + 2 ** (_DROPPED_BITS - 1)) >> _DROPPED_BITS
+            for number, plane in enumerate(scores):
+                if cv2.hasNonZero(plane):
+                    self._is_held[number, index] = True
+                    self._kept[number, index] = (plane.view(np.int32) + 2 ** (_DROPPED_BITS - 1)) >> _DROPPED_BITS
             yield scores
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
         for value, number in self._plan.class_of.items():
-            yield value, self._grid.restore_score(self._slices(number))
+            yield value, self._grid.restore_score(map(_unpacked, self._kept[number]))
 
     def beside(self, labels: np.ndarray) -> Iterator[tuple[int, Pairs]]:
         """Each map in slices, paired with those of `labels`, so that none is ever whole. What is left out is 0."""
         cropped = np.ascontiguousarray(self._grid.order.turn(labels)[self._grid.box])
         for value, number in self._plan.class_of.items():
-            pairs = zip(self._grid.scores_in_box(self._slices(number)), cropped, strict=True)
-            # After a coarse pass, most slices are all 0. The first stays, to show that there is a map.
-            yield value, (pair for index, pair in enumerate(pairs) if not index or pair[0].max() > 0)
+            yield value, self._pairs(number, cropped)
 
-    def _slices(self, number: int) -> Iterator[np.ndarray]:
-        return ((plane.astype(np.int32) << _DROPPED_BITS).view(np.float32) for plane in self._kept[number])
+    def _pairs(self, number: int, labels: np.ndarray) -> Pairs:
+        held = zip(self._kept[number], self._is_held[number], strict=True)
+        planes = (_unpacked(plane) if is_held else None for plane, is_held in held)
+        for parts, drawn in zip(weighted_slices(planes, self._grid.shape[0], len(labels)), labels, strict=True):
+            if parts := [(plane, weight) for plane, weight in parts if plane is not None]:
+                scores = resize(blend(parts), drawn.shape)
+                left, top, width, height = cv2.boundingRect((scores > 0).view(np.uint8))
+                box = np.s_[top : top + height + 1, left : left + width + 1]
+                yield scores[box], drawn[box]
+        # This shows that there is a map, even if it is 0 throughout.
+        if not self._is_held[number].any():
+            yield np.zeros(labels.shape[1:], np.float32), labels[0]
+
+
+def _unpacked(plane: np.ndarray) -> np.ndarray:
+    return (plane.astype(np.int32) << _DROPPED_BITS).view(np.float32)

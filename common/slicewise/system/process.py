@@ -1,5 +1,6 @@
 """What a command sets for the whole of its own process. Importing slicewise or calling its API sets none of it."""
 
+import gc
 import logging
 import os
 import sys
@@ -15,6 +16,8 @@ from slicewise.system.privacy import disable_telemetry
 
 # At Python's usual 5 ms, the thread that feeds the network waits that long behind pydicom after each numpy call.
 _SWITCH_SECONDS = 0.0003
+# pydicom makes so many small objects that, at Python's usual 2,000, collecting takes a tenth of a small series' time.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _is_command = threading.Event()
 _called_at: ContextVar[float | None] = ContextVar("called_at", default=None)
 
@@ -26,6 +29,7 @@ def set_up_command(is_whole_process: bool = True) -> None:
     show_messages()
     quiet_readers()
     disable_telemetry()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Slices are too small to share out: OpenCV's threads would only spin on cores that the network needs.
     # The variable spares `--help` the import.
     os.environ["OPENCV_FOR_THREADS_NUM"] = "1"

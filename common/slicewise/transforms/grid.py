@@ -1,6 +1,6 @@
 """The model's grid for one scan: turned to (z, y, x), cropped to the body and resampled to the plan's spacing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,16 +69,12 @@ class ModelGrid:
         resample_classes(scores, self.shape[0], [layer[self.box] for layer in turned])
         return [self.order.turn_back(layer) for layer in turned]
 
-    def scores_in_box(self, slices: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """One class's probability for each slice of the turned and cropped scan."""
-        depth, *sides = box_shape(self.box)
-        return (resize(blend(parts), sides) for parts in weighted_slices(slices, self.shape[0], depth))
-
     def restore_score(self, slices: Iterable[np.ndarray]) -> np.ndarray:
         """One class's probability on the scan's own grid."""
         turned = self.order.zeros(self.turned_shape, np.float32)
-        for target, plane in zip(turned[self.box], self.scores_in_box(slices), strict=True):
-            target[:] = plane
+        targets = turned[self.box]
+        for target, parts in zip(targets, weighted_slices(slices, self.shape[0], len(targets)), strict=True):
+            target[:] = resize(blend(parts), target.shape)
         return self.order.turn_back(turned)
 
 
