@@ -177,7 +177,7 @@ def test_check_lists_every_problem_at_once(tmp_path):
 
 def test_check_explains_the_plan_and_draws_every_case(dataset, tmp_path):
     out = slicewise("check", dataset, "--output_dir", tmp_path).succeeded().out
-    assert all(words in out for words in ("Intensities (CT): window", "No flips", "Spacing", "Patches of"))
+    assert all(words in out for words in ("is CT", "sees values from", "never mirrors", "voxels are", "patches of"))
     assert (tmp_path / "check.html").read_text().count("<img") == 6
 
 

@@ -13,6 +13,7 @@ import slicewise
 from slicewise.store.bundle import Bundle
 from slicewise.store.seen import Seen
 from slicewise.training import slabs
+from slicewise.training.job import TrainingJob
 from slicewise.training.validation import Scores
 from slicewise_data import formats
 from slicewise_data.core.errors import InputError
@@ -148,6 +149,21 @@ def test_crossvalidate_scores_each_case_with_the_model_that_never_saw_it(small, 
     command(*again, "--folds", 3).refused("already holds a trained model")
     command(*again).refused("3 labelled patient(s) are too few for 5 folds")
     command(*again, "--fold", 1).refused("every fold")
+
+
+def test_crossvalidate_shares_its_minutes_among_the_folds(small, tmp_path, monkeypatch):
+    def note_share(job):
+        shares.append(job.minutes)
+        run(job)
+
+    shares, run = [], TrainingJob.run
+    monkeypatch.setattr(TrainingJob, "run", note_share)
+    options = {"folds": 3, "steps": 2, "batch_size": 2, "network": TINY_NETWORK, "plan": {"patch_size": [32, 32]}}
+    slicewise.crossvalidate("s_mlp", small, tmp_path / "ample", minutes=600, **options)
+    # Two steps use next to none of a fold's share, which then goes to the later folds.
+    assert shares == pytest.approx([176, 300, 600], rel=0.05) and shares[-1] < 600
+    with pytest.raises(InputError, match="too few for 3 folds"):
+        slicewise.crossvalidate("s_mlp", small, tmp_path / "scant", minutes=0.01, **options)
 
 
 def test_compare_holds_out_the_data_sets_own_validation_cases(small, tmp_path, monkeypatch):

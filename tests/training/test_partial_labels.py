@@ -1,5 +1,7 @@
 """Labels on some slices, and scribbles."""
 
+import re
+
 import numpy as np
 import pytest
 from ignite.engine import Events
@@ -70,7 +72,9 @@ def test_check_names_sparse_and_unfinished_structures(tmp_path):
     save_nifti(unfinished.voxels * ~is_left, other.affine, root / "labelsTr/1.nii")
     out = slicewise("check", root, "--output_dir", tmp_path / "out").succeeded().out
     assert "liver, spleen, right_kidney, left_kidney are drawn on only some slices in 0." in out
-    assert "In 1, liver is only" in out and out.count("mm long") == 1
+    assert (
+        re.search(r"liver is usually \d+ mm long, but far shorter in 1 \(\d+ mm\)\.", out) and out.count("mm long") == 1
+    )
     assert "some slices" not in " ".join(survey(open_dataset(root)).notes("background"))
 
 

@@ -1,7 +1,7 @@
 """Derives a plan from a data set's fingerprints. Every rule is general; none knows a particular data set."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -114,16 +114,18 @@ class Planner:
                 windows = [(0, 255)]
             channels += [{"source": source, "window": window} for window in windows]
         shown = [
-            f"window {c['window'][0]:g} to {c['window'][1]:g}" if c["window"] else "standardised per image"
+            f"values from {c['window'][0]:g} to {c['window'][1]:g}" if c["window"] else "values scaled to each image"
             for c in channels
         ]
-        self._decide(f"Intensities ({', '.join(dict.fromkeys(modalities))}): {', '.join(shown)}.", channels=channels)
+        kinds = " and ".join(dict.fromkeys(modalities))
+        self._decide(
+            f"The modality is {kinds}. The network sees {', and '.join(dict.fromkeys(shown))}.", channels=channels
+        )
         croppable = self.fields["space"] != "picture" and count == 1 and self._labels_lie_in_body()
         if croppable and (self.fields["hounsfield"] or all(print_.lowest >= 0 for print_ in self.prints)):
             threshold = body_threshold(self.fields["hounsfield"])
-            self._decide(
-                f"Cropped to voxels above {threshold:g}, since no label lies outside.", body_threshold=threshold
-            )
+            reason = f"Empty margins, with values up to {threshold:g}, are cut off, since no label lies there."
+            self._decide(reason, body_threshold=threshold)
 
     def _series(self, modalities: Sequence[str]) -> None:
         self.fields["suv"] = suv_channels(list(self.survey.prints.values()))
@@ -164,9 +166,9 @@ class Planner:
         candidates = (1, 2) if self.fields["space"] == "picture" else (2,)
         flips = [AXES[axis] for axis in candidates if not symmetry.lopsided[axis]]
         reason = (
-            f"Flips along {', '.join(flips)}: the labels are symmetric."
+            f"Training also mirrors the images along {' and '.join(flips)}, since the labels are symmetric."
             if flips
-            else "No flips: the labels have sides."
+            else "Training never mirrors the images, since the labels have sides."
         )
         self._decide(reason, flips=flips)
 
@@ -212,8 +214,8 @@ class Planner:
         in_plane = native[1:] * pixel / finest if max(native[1:]) < 1.5 * min(native[1:]) else np.array([pixel] * 2)
         spacing = [round(float(value), 4) for value in (max(native[0], pixel if pixel > finest else 0), *in_plane)]
         self._decide(
-            f"Spacing {' x '.join(f'{value:.3g}' for value in spacing)} mm (z, y, x), from "
-            f"{' x '.join(f'{value:.3g}' for value in native)} mm; the narrowest structure is {width:.3g} mm wide.",
+            f"The narrowest structure is {width:.3g} mm wide. The model's voxels are {_in_mm(spacing)} (z, y, x), "
+            f"and the scans' are {_in_mm(native)}.",
             spacing=spacing,
             interpolate_slices=bool(native[0] < THICK_SLICE_RATIO * max(pixel, finest)),
         )
@@ -239,21 +241,20 @@ class Planner:
             if compact and 0.8 <= ratio <= 1.25 and plan.space == "patient" and not plan.slice_size:
                 # A sagittal slice does not show which side it is from.
                 planes = ["axial", "coronal"] if symmetry.has_left_and_right else ["axial", "coronal", "sagittal"]
-        self._decide(f"Planes: {', '.join(planes)}.", planes=planes)
-        self._decide(f"Neighbouring slices on each side: {neighbours}.", neighbours=neighbours)
+        self._decide(f"The network works on these slices: {', '.join(planes)}.", planes=planes)
+        self._decide(f"It sees each slice with {neighbours or 'no'} more on either side.", neighbours=neighbours)
         if self._plan().planes != ["axial"]:
             size[1:] = size.max()
         # Slices a little above the budget are taken whole: context is worth more than the saving.
         whole = np.sqrt(size[1] * size[2]) <= 1.6 * self.budget.patch_side and plan.space == "picture"
         largest = np.inf if whole else self.budget.patch_side
         patch = [_multiple_of_16(min(length, largest)) for length in size[1:]]
-        self._decide(f"Patches of {patch[0]} x {patch[1]} pixels.", patch_size=patch)
+        self._decide(f"It takes patches of {patch[0]} x {patch[1]} pixels at a time.", patch_size=patch)
 
     def _locating(self) -> None:
         plan, drawn = self._plan(), self._structures()
         if locating := derive_locating(plan, self._extents(), drawn):
-            spacing = " x ".join(f"{value:.3g}" for value in locating)
-            self._decide(f"A coarse pass at {spacing} mm locates the structures first.", locating=locating)
+            self._decide(f"A coarse pass at {_in_mm(locating)} locates the structures first.", locating=locating)
 
 
 def _modality(name: str, unstated: str) -> str:
@@ -262,6 +263,10 @@ def _modality(name: str, unstated: str) -> str:
     if name in ("PET", "PT", "SUV"):
         return "PT"
     return "CT" if name in ("CT", "CTA", "CBCT") else "US" if name == "US" else "MR" if name[:2] == "MR" else unstated
+
+
+def _in_mm(spacing: Iterable[float]) -> str:
+    return f"{' x '.join(f'{value:.3g}' for value in spacing)} mm"
 
 
 def _multiple_of_16(length: float) -> int:

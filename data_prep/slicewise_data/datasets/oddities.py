@@ -60,15 +60,19 @@ def short_structures(prints: Mapping[str, Fingerprint], labels: Mapping[int, str
             for case, print_ in prints.items()
             if value in print_.structures and (length := print_.structures[value].length)
         }
-        for case, length in lengths.items():
+        short = []
+        for case in lengths:
             others = [own for other, own in lengths.items() if other != case]
             low, usual = np.percentile(others, [25, 50]) if len(others) > 1 else (0, 0)
             # Lesions come in all sizes, so only a structure whose length is steady can be too short.
             if low > _STEADY_SHARE * usual and _looks_unfinished(prints[case].structures[value], usual):
-                sentences.append(
-                    f"In {case}, {name} is only {length:.0f} mm long, where it is about {usual:.0f} mm in the others. "
-                    "If it is unfinished, complete it: what lies beyond its ends counts as background."
-                )
+                short.append(f"{case} ({lengths[case]:.0f} mm)")
+        if short:
+            median = np.median(list(lengths.values()))
+            sentences.append(
+                f"{name} is usually {median:.0f} mm long, but far shorter in {', '.join(short)}. "
+                "If it is unfinished there, complete it: what lies beyond its ends counts as background."
+            )
     return sentences
 
 
