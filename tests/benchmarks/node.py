@@ -1,6 +1,6 @@
 """`slicewise listen` under 20 series from four senders at once, beside `slicewise segment` on the same series.
 
-python node.py MODEL SERIES_FOLDER [OPTION...]
+python node.py MODEL SERIES_FOLDER QUIET_SECONDS [OPTION...]
 
 The series is copied under new UIDs. The options, such as --min_confidence 0, go to both commands.
 """
@@ -20,7 +20,7 @@ import pydicom
 from measure import SLICEWISE, measure, print_table
 from pydicom.uid import generate_uid
 
-SERIES, SENDERS, QUIET_SECONDS, MARGIN = 20, 4, 5, 1.2
+SERIES, SENDERS, MARGIN = 20, 4, 1.2
 # pynetdicom installs programs of the same names.
 DCMTK = Path(shutil.which("dcmconv")).parent
 
@@ -54,7 +54,7 @@ def started(stack, command, port):
     return process
 
 
-def through_the_node(model, folders, options, scratch, seconds):
+def through_the_node(model, folders, quiet, options, scratch, seconds):
     """When each series had been sent, when its result came back, and the node's memory in MB as each did."""
     back, port, back_port = scratch / "back", free_port(), free_port()
     back.mkdir()
@@ -67,7 +67,7 @@ def through_the_node(model, folders, options, scratch, seconds):
     with ExitStack() as stack:
         started(stack, [DCMTK / "storescp", "--unique-filenames", "-od", back], back_port)
         command = [sys.executable, *SLICEWISE, "listen", model, *options, "--output_dir", scratch / "node"]
-        command += ["--quiet_seconds", QUIET_SECONDS, "--send", f"BACK@127.0.0.1:{back_port}", "--port"]
+        command += ["--quiet_seconds", quiet, "--send", f"BACK@127.0.0.1:{back_port}", "--port"]
         node = psutil.Process(started(stack, command, port).pid)
         sending = stack.enter_context(ThreadPoolExecutor(SENDERS)).map(send, folders.values())
         peaks, deadline = [0] * SERIES, time.time() + seconds
@@ -78,20 +78,20 @@ def through_the_node(model, folders, options, scratch, seconds):
     return sent, [(pydicom.dcmread(path).PatientID, path.stat().st_mtime) for path in back.glob("RS.*")], peaks
 
 
-def main(model, source, options, scratch):
+def main(model, source, quiet, options, scratch):
     folders = copies(source, scratch / "in")
     segment = [*SLICEWISE, "segment", model]
     # The first run converts the network.
     measure(*segment, folders["P0"], *options, "--output_dir", scratch / "first")
     batch = measure(*segment, scratch / "in", *options, "--output_dir", scratch / "batch")
     each = batch.seconds / SERIES
-    sent, results, peaks = through_the_node(model, folders, options, scratch, 120 + 5 * batch.seconds)
+    sent, results, peaks = through_the_node(model, folders, quiet, options, scratch, 120 + quiet + 5 * batch.seconds)
 
     returned, lines = dict(results), []
     for name in sorted(returned, key=sent.get):
         # Itself, and those that were sent before it and still had no result when it was sent.
         ahead = sum(sent[other] <= sent[name] < returned[other] for other in returned)
-        lines.append((name, ahead, returned[name] - sent[name], QUIET_SECONDS + MARGIN * each * ahead))
+        lines.append((name, ahead, returned[name] - sent[name], quiet + MARGIN * each * ahead))
     print_table(
         ["Series", "In the queue", "Seconds to its result", "Allowed"],
         [(name, ahead, f"{took:.1f}", f"{allowed:.1f}") for name, ahead, took, allowed in lines],
@@ -104,4 +104,4 @@ def main(model, source, options, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:], Path(folder))
+        main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]), sys.argv[4:], Path(folder))

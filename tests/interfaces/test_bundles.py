@@ -155,7 +155,7 @@ def test_shipped_model_is_small_credited_and_accurate(public_data, tmp_path):
     assert mean_dice("hippocampus_mr", public_data / "hippocampus", tmp_path / "out") > 0.875
 
 
-@pytest.mark.parametrize(("name", "expected"), [("format_1", 0.9029), ("format_2", 0.9066)])
+@pytest.mark.parametrize(("name", "expected"), [("format_1", 0.9029), ("format_2", 0.9066), ("format_3", 0.8452)])
 def test_stored_bundles_still_give_their_masks(name, expected, public_data, tmp_path):
     root, dataset = Path(__file__).with_name(name), public_data / "hippocampus"
     assert mean_dice(root, dataset, tmp_path / "cli", 6) == pytest.approx(expected, abs=0.002)

@@ -307,7 +307,7 @@ def test_training_from_an_edited_folder_needs_trust(place, model, dataset, tmp_p
         api.train(bundle, dataset, tmp_path / "m")
 
 
-@pytest.mark.parametrize("name", ["format_1", "format_2", "hippocampus_mr", *Bundle.templates()])
+@pytest.mark.parametrize("name", ["format_1", "format_2", "format_3", "hippocampus_mr", *Bundle.templates()])
 def test_stored_and_shipped_configs_count_as_unedited(name):
     stored = Path(__file__).with_name(name)
     bundle = Bundle.find(stored if stored.exists() else name)

@@ -12,7 +12,7 @@ from training_support import TINY_NETWORK, Watch, same_weights, scores, train_ti
 import slicewise
 from slicewise.store.bundle import Bundle
 from slicewise.store.seen import Seen
-from slicewise.training import slabs
+from slicewise.training import sampling, slabs
 from slicewise.training.job import TrainingJob
 from slicewise.training.validation import Scores
 from slicewise_data import formats
@@ -128,6 +128,20 @@ def test_evaluate_knows_training_scans_under_any_name_and_orientation(model, dat
     unseen = [row["dice"] for row in mixed.scores if not row["seen_in"]]
     assert [row["dice"] for row in mixed] == pytest.approx(unseen) and "trained on them: renamed" in repr(mixed)
     assert training.name not in (model / "configs/seen.json").read_text()
+
+
+@pytest.mark.parametrize(("options", "is_stronger"), [({}, True), ({"rotation": 11}, False)])
+def test_a_handful_of_cases_is_augmented_more_later_on_unless_the_user_chose(
+    options, is_stronger, small, tmp_path, monkeypatch
+):
+    def patches(name):
+        watch = Watch(Events.ITERATION_COMPLETED, lambda engine: engine.state.output[0]["image"].numpy())
+        train_tiny(small, tmp_path / name, {"train#handlers": [watch]}, steps=4, **options)
+        return watch.seen
+
+    usual = patches("usual")
+    monkeypatch.setattr(sampling, "_BATCHES_TO_MEMORISE", 2)
+    assert list(map(np.array_equal, usual, patches("sooner"))) == [True, True] + 2 * [not is_stronger]
 
 
 def test_crossvalidate_scores_each_case_with_the_model_that_never_saw_it(small, tmp_path):

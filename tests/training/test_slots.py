@@ -226,7 +226,7 @@ def test_the_manuals_file_of_overrides_runs(small, tmp_path, monkeypatch):
     assert list(Path("checkpoints").glob("*.pt")) and not kept["train"]["handlers"]
 
 
-@pytest.mark.parametrize("stored", ["format_1", "format_2"])
+@pytest.mark.parametrize("stored", ["format_1", "format_2", "format_3"])
 def test_a_stored_train_config_still_runs(stored, small, tmp_path):
     root = shutil.copytree(Path(__file__).parents[1] / "interfaces" / stored, tmp_path / "old")
     steps = each_step(lambda engine: engine.state.iteration)

@@ -7,6 +7,11 @@ import numpy as np
 from slicewise.plan.plan import Plan
 from slicewise_data.core.boxes import grow, label_boxes
 
+# A piece of this share of the largest continues it if their boxes meet, once each has grown by this share of itself.
+_SIZEABLE_SHARE, _REACH_SHARE = 0.15, 0.25
+# More sizeable pieces than this are noise, and no broken structure.
+_MOST_PIECES = 20
+
 
 def clean(classes: np.ndarray, values: Sequence[int], plan: Plan) -> None:
     """Apply the plan's clean-up, in place, to the class map of the layer that holds these label values."""
@@ -18,20 +23,33 @@ def clean(classes: np.ndarray, values: Sequence[int], plan: Plan) -> None:
             region = classes[grow(boxes[number], [1] * 3, classes.shape)]
             if value in plan.keep_largest:
                 mask = region == number
-                region[mask & ~largest_piece(mask)] = 0
+                region[mask & ~main_part(mask)] = 0
             if value in plan.closing:
                 region[closed(region == number) & (region == 0)] = number
 
 
-def largest_piece(mask: np.ndarray) -> np.ndarray:
-    """Pieces that tie for largest are all kept, so that the result does not depend on the order of the axes."""
+def main_part(mask: np.ndarray) -> np.ndarray:
+    """The largest piece, and the sizeable ones that continue it: a missed slice must not cost half of a vessel.
+
+    Pieces that tie for largest are all kept, so that the result does not depend on the order of the axes.
+    """
     from scipy import ndimage
 
     pieces, count = ndimage.label(mask, np.ones((3, 3, 3)))
     if count < 2:
         return mask
     sizes = np.bincount(pieces[mask])
-    return (sizes == sizes.max())[pieces]
+    is_kept = sizes == sizes.max()
+    sizeable = np.flatnonzero(sizes >= _SIZEABLE_SHARE * sizes.max())
+    if 1 < len(sizeable) <= _MOST_PIECES:
+        boxes = ndimage.find_objects(pieces, sizeable[-1])
+        edges = np.array([[(side.start, side.stop) for side in boxes[number - 1]] for number in sizeable])
+        reach = edges + np.maximum(_REACH_SHARE * np.diff(edges), 1) * [-1, 1]
+        low, high = reach[..., 0], reach[..., 1]
+        are_near = ((low[:, None] <= high) & (high[:, None] >= low)).all(axis=-1)
+        for _ in sizeable:
+            is_kept[sizeable] = are_near[:, is_kept[sizeable]].any(axis=1)
+    return is_kept[pieces]
 
 
 def closed(mask: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from slicewise.inference.cleanup import largest_piece
+from slicewise.inference.cleanup import main_part
 from slicewise.inference.looks import looks_of
 from slicewise.plan.plan import Plan
 from slicewise.transforms.resampling import Scores
@@ -50,7 +50,7 @@ class Finding(NamedTuple):
     # The soft Dice between its probabilities and its own mask: the Dice to expect if they were calibrated.
     agreement: float
     agreement_of_largest: float
-    # The share of the mask that lies in its largest piece.
+    # The share of the mask that lies in its main part.
     unity: float
     whole: Region
     largest: Region
@@ -101,7 +101,7 @@ class Witness:
             sides = zip(place, box, strict=True)
             levels[tuple(slice(own.start - side.start, own.stop - side.start) for own, side in sides)] = part
         inside = levels > _HALF
-        main = largest_piece(inside)
+        main = main_part(inside)
         held, held_by_main = (float(levels.sum(where=mask)) / _CERTAIN for mask in (inside, main))
         whole = Region.of(inside, box, self._index, spacing)
         largest = whole if main is inside else Region.of(main, box, self._index, spacing)
@@ -120,5 +120,5 @@ def _unity(inside: np.ndarray, main: np.ndarray) -> float:
     planes, size = inside.view(np.uint8), np.count_nonzero(inside)
     inner = sum(np.count_nonzero(cv2.erode(plane, np.ones((3, 3), np.uint8))) for plane in planes)
     if inner < _INNER_SHARE_OF_LINES * size:
-        main = inside & largest_piece(np.stack([cv2.dilate(plane, _BRIDGE) for plane in planes]).view(bool))
+        main = inside & main_part(np.stack([cv2.dilate(plane, _BRIDGE) for plane in planes]).view(bool))
     return float(np.count_nonzero(main) / size)

@@ -1,5 +1,6 @@
 """`slicewise listen`: the parts of the node put together, and the loop that hands out its work."""
 
+import importlib
 import logging
 import math
 import threading
@@ -28,6 +29,8 @@ _log = logging.getLogger(__name__)
 _WORKERS, _LARGEST_SHARING_BYTES = 2, 300_000_000
 _SECONDS_BETWEEN_ROUNDS, _SECONDS_BETWEEN_BUSY_TABLES = 0.05, 60
 _SECONDS_FAILURES_ARE_KEPT = 7 * 24 * 3600
+# A batch imports these when it needs them. Here the first result would wait for that.
+_SLOW_TO_IMPORT = ("slicewise_data.dicom.seg_writer", "slicewise_data.dicom.rtstruct_writer", "scipy.ndimage")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ def listen(
     host, port = door.address()
     for task, _ in jobs:
         task.start()
+    for module in _SLOW_TO_IMPORT:
+        importlib.import_module(module)
     with ExitStack() as stack:
         folders = [
             Results(task, selection, stack.enter_context(folder.opened(task.output, task.name)))

@@ -61,7 +61,7 @@ class RandPatchd(Transform, RandomizableTrait):
         return item | {"image": torch.from_numpy(image), "label": torch.from_numpy(classes)}
 
     def stronger(self) -> Self:
-        """For a model's own masks, which teach it something only on images that it finds harder."""
+        """For a model's own masks and for cases that it knows by heart, which teach it only on harder images."""
         strong = copy.copy(self)
         strong.rotation, strong.brightness = min(2 * self.rotation, 180), 2.5 * self.brightness
         strong.variation, strong.elastic = 1.5 * self.variation, 1.5 * self.elastic

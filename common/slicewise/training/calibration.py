@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.vq import kmeans2
 
-from slicewise.inference.cleanup import largest_piece
+from slicewise.inference.cleanup import main_part
 from slicewise.inference.confidence import expected_dice
 from slicewise.inference.evidence import Evidence, Finding, Region
 from slicewise.inference.looks import as_text, distance_of_scan, distances, looks_of
@@ -54,7 +54,7 @@ class _Drawn(NamedTuple):
 
 
 def cleanup_column(value: int, plan: Plan) -> int:
-    """Which of a structure's Dice scores is the plan's: as predicted, largest piece only, closed, or both."""
+    """Which of a structure's Dice scores is the plan's: as predicted, main part only, closed, or both."""
     return (value in plan.keep_largest) + 2 * (value in plan.closing)
 
 
@@ -137,7 +137,7 @@ def _drawn_in(case: CachedCase, plan: Plan) -> dict[int, _Drawn]:
         for number, value in enumerate(values, start=1):
             if number in boxes:
                 inside = layer[boxes[number]] == number
-                unity = np.count_nonzero(largest_piece(inside)) / np.count_nonzero(inside)
+                unity = np.count_nonzero(main_part(inside)) / np.count_nonzero(inside)
                 drawn[value] = _Drawn(
                     Region.of(inside, boxes[number], len(layer), spacing), unity, layer.shape[2] * spacing[2]
                 )

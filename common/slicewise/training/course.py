@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 from slicewise.inference.torch_runtime import TorchPredictor
 from slicewise.training.cache import CachedCase
 from slicewise.training.calibration import calibrated
+from slicewise.training.sampling import HANDFUL
 from slicewise.training.selection import WeightSelection
 from slicewise.training.teacher import Teacher
 from slicewise.training.validation import Scores
@@ -22,7 +23,7 @@ _log = logging.getLogger(__name__)
 # The shares of the run at which the unlabelled scans join, and at which they are judged.
 _TEACHING_AT, _TRIAL_AT = 0.3, 0.6
 # A handful of cases is learnt early, and then the validation cases have the most to add.
-_HANDFUL, _EARLY_TURN, _LATE_TURN = 8, 0.5, 0.75
+_EARLY_TURN, _LATE_TURN = 0.5, 0.75
 # Of the run's time, for each round of masks and each validation.
 _LABELLING_SHARE, _VALIDATION_SHARE = 0.08, 0.08
 # Each labelled case is drawn often enough for all of them to give this share of the patches.
@@ -63,7 +64,7 @@ class Course:
     ) -> None:
         self.selection, self.trainer = selection, selection.trainer
         self.labelled, self.reserve, self.teacher, self.one_piece = labelled, reserve, teacher, one_piece
-        self._turn_at = _TRIAL_AT if teacher else _EARLY_TURN if len(labelled) <= _HANDFUL else _LATE_TURN
+        self._turn_at = _TRIAL_AT if teacher else _EARLY_TURN if len(labelled) <= HANDFUL else _LATE_TURN
         self._seconds = selection.deadline - time.monotonic()
         self._has_taught, self._has_turned = teacher is None, not (teacher or reserve)
         # The weights of the last validation here, and its score for each case.

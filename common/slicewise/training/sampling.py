@@ -1,6 +1,7 @@
 """Patches, and batches of them. A batch depends only on the seed and its number, so runs repeat and resume."""
 
 import itertools
+import math
 import os
 import threading
 from collections import defaultdict
@@ -37,6 +38,8 @@ _MOST_THREADS = 4
 _MARKS = ("unknown", "is_coarse")
 # Of the patches placed anywhere, and of those placed on a structure.
 _COARSE_SHARES = (0.5, 0.2)
+# After this many batches, a network begins to learn a handful of cases by heart.
+HANDFUL, _BATCHES_TO_MEMORISE = 8, 500
 # MONAI's random transforms keep their state in themselves, so threads take turns.
 _TRANSFORMING = threading.Lock()
 
@@ -58,6 +61,8 @@ class Patches(torch.utils.data.Dataset):
         cuts_itself = bool(steps) and isinstance(steps[0], RandPatchd)
         self._cut = steps[0] if cuts_itself else RandPatchd()
         self._strong_cut, self._first_step = self._cut.stronger(), int(cuts_itself)
+        is_default = all(value == getattr(Settings(), name, value) for name, value in vars(self._cut).items())
+        self._strong_from = _BATCHES_TO_MEMORISE if is_default and len(cases) <= HANDFUL else math.inf
         self._overviews: dict[Path, CachedCase] = {}
         self.use(cases)
 
@@ -120,7 +125,7 @@ class Patches(torch.utils.data.Dataset):
             unknown[list(case.unknown)] = True
             place = Place(case, point, plan, random)
             marks = {"unknown": torch.from_numpy(unknown), "is_coarse": torch.tensor(plan is not self.plan)}
-            cut = self._strong_cut if case.is_guessed else self._cut
+            cut = self._strong_cut if case.is_guessed or number >= self._strong_from else self._cut
             items.append(cut({"place": place} | marks))
         return self._transformed(items, random) if self.transform.transforms[self._first_step :] else items
 

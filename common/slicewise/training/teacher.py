@@ -26,8 +26,8 @@ from slicewise_data.datasets.fingerprint import scan_digest
 from slicewise_data.datasets.remarks import grouped
 
 _log = logging.getLogger(__name__)
-# A voxel whose likeliest class has less than this probability is unknown.
-_SURE = 0.6
+# Below these probabilities a voxel is unknown. A model of few cases misses more than it invents.
+_SURE_STRUCTURE, _SURE_BACKGROUND = 0.5, 0.95
 # A structure is learnt from if it is expected to reach this share of its validation Dice, and at least this Dice.
 _CONVINCING, _LEAST_DICE = 0.75, 0.5
 # A run has no time to learn from more, and each one takes room on disk.
@@ -104,7 +104,7 @@ class Teacher:
             by_layer = [scores[channels] for channels in plan.layer_channels]
             witness.see([likely_classes(own) for own in by_layer])
             classes[:, index] = [own.argmax(axis=0) for own in by_layer]
-            is_sure[:, index] = [own.max(axis=0) >= _SURE for own in by_layer]
+            is_sure[:, index] = list(map(_is_sure, by_layer))
         judgement = judge(witness.evidence(image, np.array(grid.spacing)), plan)
         if judgement.doubt:
             raise NotApplicableError(f"it is unlike the training scans: {judgement.doubt}")
@@ -121,6 +121,10 @@ class Teacher:
         folder = self.folder / digest(self.turn, scan.name)
         write_entry(folder, image, list(classes), grid, plan)
         return CachedCase(folder, tuple(plan.class_of[value] for value in doubtful), is_guessed=True), content
+
+
+def _is_sure(probabilities: np.ndarray) -> np.ndarray:
+    return (probabilities[0] >= _SURE_BACKGROUND) | (probabilities[1:].max(axis=0) >= _SURE_STRUCTURE)
 
 
 def _convinces(expected_dice: float | None, value: int, plan: Plan) -> bool:

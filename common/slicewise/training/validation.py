@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slicewise.inference import segmenter
-from slicewise.inference.cleanup import closed, largest_piece
+from slicewise.inference.cleanup import closed, main_part
 from slicewise.inference.sliding import Predictor
 from slicewise.metrics.scores import dice
 from slicewise.plan.plan import Plan
@@ -34,7 +34,7 @@ _LARGE_BOX = 2**24
 class Scores:
     """What a validation found."""
 
-    # By label value, a row per case: Dice as predicted, with only the largest piece, closed, and with both.
+    # By label value, a row per case: Dice as predicted, with only the main part, closed, and with both.
     dice: dict[int, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
     cases: int = 0
     # The key metric, with its sign turned if lower is better.
@@ -151,20 +151,20 @@ def _dice_row(truth: np.ndarray, predicted: np.ndarray, number: int, counted: np
     guess = predicted == number
     if guess.size > _LARGE_BOX:
         # Closing is not worth its time here.
-        return 2 * [dice(truth, mask & counted) or 0.0 for mask in (guess, _roughly_largest_piece(guess))]
-    largest = largest_piece(guess)
+        return 2 * [dice(truth, mask & counted) or 0.0 for mask in (guess, _rough_main_part(guess))]
+    largest = main_part(guess)
     variants = [guess, largest, *(mask | (closed(mask) & (predicted == 0)) for mask in (guess, largest))]
     return [dice(truth, mask & counted) or 0.0 for mask in variants]
 
 
-def _roughly_largest_piece(mask: np.ndarray) -> np.ndarray:
+def _rough_main_part(mask: np.ndarray) -> np.ndarray:
     """Found among blocks of voxels, since strays all over a long scan would take gigabytes. Near islands stay."""
     side = math.ceil((mask.size / _LARGE_BOX) ** (1 / 3))
     corners = [tuple(slice(start, None, side) for start in starts) for starts in np.ndindex(side, side, side)]
     blocks = np.zeros(mask[corners[0]].shape, bool)
     for corner in corners:
         blocks[whole(mask[corner].shape)] |= mask[corner]
-    kept, largest = largest_piece(blocks), np.empty_like(mask)
+    kept, largest = main_part(blocks), np.empty_like(mask)
     for corner in corners:
         largest[corner] = mask[corner] & kept[whole(mask[corner].shape)]
     return largest
