@@ -1,14 +1,48 @@
 """Making a patch look as if another scanner, protocol or contrast phase had taken it."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 
+from slicewise.plan.plan import Plan
 from slicewise.transforms.grid import IGNORED
 
 # Each is the largest change at a strength of 1. The plan's channels span about 4 from dark to bright.
 _LOG_GAMMA, _LOG_BIAS, _NOISE, _BLUR_PIXELS = 0.3, 0.15, 0.15, 1.0
 # CT values are calibrated, and only contrast agent moves them. In MR an organ may be far darker than usual.
 _OWN_CONTRAST = {"calibrated": 0.3, "standardised": 0.8}
+# Stored iron can leave a liver or a spleen nearly black in MR. A small structure or a lesion would then be gone.
+_LARGE_ORGAN_MM3, _LOG_DARKENING = 100_000, (0.7, 2.3)
+_UNKNOWN_BAND = (9, 9)
+
+
+def large_organs(plan: Plan) -> list[int]:
+    """The classes of the first layer that are still known by their shape when they turn dark."""
+    usual = plan.experience.structures if plan.experience and (plan.modality, plan.space) == ("MR", "patient") else {}
+    return [
+        number
+        for number, value in enumerate(plan.layer_values[0], start=1)
+        if value in usual and not usual[value].is_incidental and usual[value].log_size[0] >= np.log(_LARGE_ORGAN_MM3)
+    ]
+
+
+def darken(
+    stack: np.ndarray, classes: np.ndarray, organs: Sequence[int], strength: float, random: np.random.Generator
+) -> None:
+    """Make about half of the `organs` far darker, in place. `stack` and `classes` are both (slices, H, W)."""
+    is_known = classes != IGNORED
+    if is_known.mean(axis=(1, 2)).min() < 0.5:
+        return
+    chosen = [number for number in organs if random.random() < 0.5]
+    floor, loss = stack.min(), np.float32(1 - np.exp(-strength * random.uniform(*_LOG_DARKENING)))
+    for pixels, inside, known in zip(stack, np.isin(classes, chosen).astype(np.float32), is_known, strict=True):
+        if not known.all():
+            # Between scribbles, a pixel goes with the known ones around it.
+            around = cv2.blur(inside, _UNKNOWN_BAND) / cv2.blur(known.astype(np.float32), _UNKNOWN_BAND).clip(1e-3)
+            inside[~known] = around[~known]
+        # The darkness reaches a little beyond the outline, or a bright rim would give the organ away.
+        pixels -= loss * (3 * cv2.GaussianBlur(inside, (3, 3), 0.6)).clip(max=1) * (pixels - floor)
 
 
 def vary(

@@ -11,7 +11,7 @@ import torch
 from monai.transforms import RandomizableTrait, Transform
 
 from slicewise.plan.plan import AXES, PLANE_AXES, Plan
-from slicewise.training.appearance import smooth_field, vary
+from slicewise.training.appearance import darken, large_organs, smooth_field, vary
 from slicewise.training.cache import CachedCase
 from slicewise.transforms.slicing import along, neighbour_indices
 from slicewise_data.core.errors import UsageError
@@ -20,7 +20,7 @@ from slicewise_data.core.errors import UsageError
 _JITTER = 0.4
 # Shows the network the slices just beyond a structure's end, where it is most easily fooled.
 _SLICE_JITTER = 1.5
-_UNWARPED_SHARE = 0.5
+_UNWARPED_SHARE, _DARKENED_SHARE = 0.5, 0.2
 _BEND_KNOTS = 4
 
 
@@ -81,13 +81,17 @@ class RandPatchd(Transform, RandomizableTrait):
 
         neighbours = neighbour_indices(index, len(stack), plan.neighbours)[:: -1 if mirrored[axis] else 1]
         block = np.moveaxis(stack[(neighbours, *warp.window)], -1, 1).astype(np.float32, order="C")
+        if self.variation and (organs := large_organs(plan)) and random.random() < _DARKENED_SHARE:
+            drawn = labels[(neighbours, *warp.window, 0)]
+            for number in (number for number, channel in enumerate(plan.channels) if channel.window is None):
+                darken(block[:, number], drawn, organs, self.variation, random)
         gain, offset = random.uniform(-self.brightness, self.brightness, 2)
         for number, fill in enumerate(plan.fill):
             # Air stays at the window's floor, as it does in any scan.
             changes = np.where(block[:, number] > fill, 1, 0 if fill else 1)
             block[:, number] += changes * (gain * block[:, number] + offset)
         patch = np.array([[warp.image(*pair) for pair in zip(planes, plan.fill, strict=True)] for planes in block])
-        layers = [warp.classes(drawn) for drawn in np.moveaxis(labels[(index, *warp.window)], -1, 0)]
+        layers = [warp.classes(layer) for layer in np.moveaxis(labels[(index, *warp.window)], -1, 0)]
         for number, channel in enumerate(plan.channels) if self.variation else ():
             vary(patch[:, number], layers[0], channel.window is not None, self.variation, random)
         return patch.reshape(-1, *plan.patch_size), np.stack(layers).astype(np.uint8)
