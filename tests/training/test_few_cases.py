@@ -141,7 +141,7 @@ def test_a_handful_of_cases_is_augmented_more_later_on_unless_the_user_chose(
 
     usual = patches("usual")
     monkeypatch.setattr(sampling, "_BATCHES_TO_MEMORISE", 2)
-    assert list(map(np.array_equal, usual, patches("sooner"))) == [True, True] + 2 * [not is_stronger]
+    assert list(map(np.array_equal, usual, patches("sooner"), strict=True)) == [True, True] + 2 * [not is_stronger]
 
 
 def test_crossvalidate_scores_each_case_with_the_model_that_never_saw_it(small, tmp_path):

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
-from training_support import Watch, same_weights, train_tiny, write_small
+from training_support import TINY_NETWORK, Watch, same_weights, train_tiny, write_small
 
+from slicewise.commands.train import train
 from slicewise.inference import segmenter
 from slicewise.plan.plan import Plan
+from slicewise.training import selection
 from slicewise.training.cache import CachedCase
 from slicewise.training.overviews import locates_well
 from slicewise.training.streams import Streams
@@ -58,6 +60,23 @@ def test_a_structure_too_small_to_locate_is_looked_for_everywhere():
     thread = np.zeros((127, 113, 20), bool)
     thread[40, 70] = True
     assert np.array_equal(segmented(100.0 * thread, PLAN)[0], thread)
+
+
+@pytest.mark.parametrize("in_the_end", [True, False])
+def test_the_weights_that_are_kept_decide_on_the_coarse_pass(in_the_end, tmp_path, monkeypatch):
+    steps = Watch(Events.ITERATION_STARTED, lambda engine: None)
+    monkeypatch.setattr(selection, "locates_well", lambda *_: (len(steps.seen) == 8) == in_the_end)
+    options = {"steps": 8, "batch_size": 2, "network": TINY_NETWORK, "all_cases": True}
+    plan = {"patch_size": [32, 32], "planes": ["axial"], "locating": [20, 20, 20]}
+    train(
+        "s_mlp",
+        write_small(tmp_path / "data"),
+        tmp_path / "m",
+        config={"train#handlers": [steps]},
+        plan=plan,
+        **options,
+    )
+    assert bool(Plan.read(tmp_path / "m/configs/plan.json").locating) == in_the_end
 
 
 def test_a_coarse_pass_that_would_cut_a_structure_short_is_not_kept(tmp_path):

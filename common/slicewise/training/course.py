@@ -11,7 +11,6 @@ import numpy as np
 from ignite.engine import Events
 from torch import Tensor, distributed
 
-from slicewise.inference.torch_runtime import TorchPredictor
 from slicewise.training.cache import CachedCase
 from slicewise.training.calibration import calibrated
 from slicewise.training.sampling import HANDFUL
@@ -86,6 +85,9 @@ class Course:
             # The run was resumed after its last validation.
             self.trainer.averaged.load_state_dict(self._weights)
             self._scores = self.selection.validate(self.selection.deadline)
+        # The scores are of earlier weights, but the coarse pass has to suit those that are kept.
+        self.trainer.averaged.load_state_dict(weights)
+        self.selection.check_locating()
         return Outcome(weights, self._scores, self._joined_at, guessed, self._trial)
 
     def snapshot(self) -> dict[str, Any]:
@@ -159,10 +161,9 @@ class Course:
 
     def _label(self) -> None:
         assert self.teacher is not None and self._scores is not None
-        trainer, scores = self.trainer, self._scores
+        scores = self._scores
         plan = calibrated(self.selection.plan.model_copy(update=scores.helpful_cleanup(self.one_piece)), scores.samples)
-        predict = TorchPredictor(trainer.averaged, plan, trainer.device, trainer.dtype)
-        self.teacher.label(plan, predict, time.monotonic() + _LABELLING_SHARE * self._seconds)
+        self.teacher.label(plan, self.selection.predictor(), time.monotonic() + _LABELLING_SHARE * self._seconds)
 
     def _choose_cases(self) -> None:
         labelled, guessed = list(self.labelled), self.teacher.cases if self.teacher else []

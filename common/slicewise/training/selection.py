@@ -44,7 +44,7 @@ class WeightSelection:
         self.best_dice, self.lowest_loss = 0.0, math.inf
         self.validated_at, self.validations_without_gain = 0.0, 0
         self._seconds = deadline - time.monotonic()
-        self._steps_timed, self._has_stopped = 0, False
+        self._steps_timed, self._has_stopped, self._seconds_to_check = 0, False, 0.0
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
 
     def final(self) -> tuple[dict[str, Tensor], Scores] | None:
@@ -62,8 +62,8 @@ class WeightSelection:
         return self.best_weights, self.validate(self.deadline)
 
     def stop_validating(self) -> None:
-        """For the rest of the run, which then has all the time that is left."""
-        self._has_stopped, self.trainer.deadline = True, self.deadline
+        """For the rest of the run, which then has all the time but for a last `check_locating`."""
+        self._has_stopped, self.trainer.deadline = True, self.deadline - self._seconds_to_check
 
     def snapshot(self) -> dict[str, Any]:
         """All that `restore` needs to carry on."""
@@ -114,15 +114,23 @@ class WeightSelection:
 
     def validate(self, deadline: float = math.inf) -> Scores:
         """Score the present weights on the validation cases, or on as many as `deadline` allows."""
-        trainer = self.trainer
-        predict = TorchPredictor(trainer.averaged, self.plan, trainer.device, trainer.dtype)
-        if self._planned.locating:
-            is_safe = locates_well(self._probes, self._planned, predict)
-            self.plan = self.evaluator.plan = self._planned.model_copy(update={} if is_safe else {"locating": None})
-        scores = self.evaluator.validate(predict, trainer.state.epoch, deadline)
+        self.check_locating()
+        scores = self.evaluator.validate(self.predictor(), self.trainer.state.epoch, deadline)
         for listener in self.listeners:
             listener(scores)
         return scores
+
+    def check_locating(self) -> None:
+        """Give `plan` its coarse pass only if the present weights can be trusted with it."""
+        if self._planned.locating:
+            began = time.monotonic()
+            is_safe = locates_well(self._probes, self._planned, self.predictor())
+            self.plan = self.evaluator.plan = self._planned.model_copy(update={} if is_safe else {"locating": None})
+            self._seconds_to_check = time.monotonic() - began
+
+    def predictor(self) -> TorchPredictor:
+        """Runs the present weights."""
+        return TorchPredictor(self.trainer.averaged, self.plan, self.trainer.device, self.trainer.dtype)
 
     def weights(self) -> dict[str, Tensor]:
         """A copy of the present weights."""
