@@ -27,10 +27,13 @@ from measure import SLICEWISE, Run, measure, print_table
 from slicewise.store.bundle import SHIPPED
 from slicewise_data.core.files import write_json
 
-TARGETS = ("btcv:segment", "btcv:evaluate", "planning:segment", "many:around", "long:segment", "long:label")
+TARGETS = (
+    *("btcv:segment", "btcv:evaluate", "planning:segment", "many:around"),
+    *("long:segment", "long:label", "long:compare"),
+)
 # The number of scans, the shape that is drawn, and how often it is repeated end to end.
 SYNTHETIC = {"many": (300, (64, 64, 32), 1), "long": (1, (512, 512, 100), 10)}
-STEPS, PORT = 10, 8765
+STEPS, COMPARING_MINUTES, PORT = 10, 4, 8765
 TRAIN = f"import sys, slicewise; slicewise.train('s_mlp', sys.argv[1], sys.argv[2], minutes=10, steps={STEPS})"
 EVALUATE = "import sys, slicewise; slicewise.evaluate(*sys.argv[1:])"
 # `segment` as it is, but for the network, whose first answer is used for all series.
@@ -55,19 +58,20 @@ class Inputs:
 
 
 def write_synthetic(folder, count, shape, repeats):
-    """A data set of up to eight cases, and all scans as DICOM."""
+    """A data set of two to eight cases, and `count` scans as DICOM."""
     import numpy as np
 
     from slicewise_data.datasets import phantom
 
     pairs = []
-    for seed in range(count):
+    for seed in range(max(count, 2)):
         image, labels = phantom.abdomen(500 + seed, shape)
         image, labels = (
             replace(image, voxels=np.tile(image.voxels, repeats)),
             labels.moved(lambda layer: np.tile(layer, repeats), labels.affine),
         )
-        phantom.write_series(image, folder / "dicom" / str(seed), seed)
+        if seed < count:
+            phantom.write_series(image, folder / "dicom" / str(seed), seed)
         if seed < 8:
             pairs.append(phantom.write_case(folder / "labelled", "Tr", str(seed), image, labels))
     described = {"modality": {0: "CT"}, "labels": {0: "background", **labels.names}, "training": pairs}
@@ -136,7 +140,7 @@ def calls_of(name, inputs):
             bundle("evaluation", model / "configs/evaluate.json", labelled),
         ],
         "train": [[*SLICEWISE, "train", "s_mlp", *length], ["-c", TRAIN, labelled], training],
-        "compare": [[*SLICEWISE, "compare", *length]],
+        "compare": [[*SLICEWISE, "compare", "--dataset_dir", labelled, "--minutes", COMPARING_MINUTES, "--output_dir"]],
     }
     return dict(zip(NAMES, by_name[name], strict=False))
 

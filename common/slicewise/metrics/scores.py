@@ -127,7 +127,7 @@ def _area_under_roc(parts: Iterable[tuple[np.ndarray, np.ndarray]], total: int, 
     for probability, truth in _joined(parts):
         # The top bits of a float32 order it just as its value does, with steps that are finest near zero.
         top = probability.astype(np.float32, copy=False).view(np.int32) >> 14
-        bins = top.clip(0, _AUC_BINS - 1, out=top).astype(np.uint16)
+        bins = top.clip(0, _AUC_BINS - 1).astype(np.uint16)
         for counts, chosen in ((everywhere, bins), (positives, bins[truth])):
             if chosen.size:
                 counts += cv2.calcHist([chosen.reshape(1, -1)], [0], None, [_AUC_BINS], [0, _AUC_BINS]).ravel()

@@ -16,7 +16,7 @@ from slicewise.system.privacy import disable_telemetry
 
 # At Python's usual 5 ms, the thread that feeds the network waits that long behind pydicom after each numpy call.
 _SWITCH_SECONDS = 0.0003
-# pydicom makes so many small objects that, at Python's usual 2,000, collecting takes a tenth of a small series' time.
+# pydicom makes so many small objects that, at Python's usual 2,000, collecting them slows a batch of small series.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _is_command = threading.Event()
 _called_at: ContextVar[float | None] = ContextVar("called_at", default=None)
