@@ -61,7 +61,8 @@ class Patches(torch.utils.data.Dataset):
         cuts_itself = bool(steps) and isinstance(steps[0], RandPatchd)
         self._cut = steps[0] if cuts_itself else RandPatchd()
         self._strong_cut, self._first_step = self._cut.stronger(), int(cuts_itself)
-        is_default = all(value == getattr(Settings(), name, value) for name, value in vars(self._cut).items())
+        defaults = Settings.model_construct()
+        is_default = all(value == getattr(defaults, name, value) for name, value in vars(self._cut).items())
         self._strong_from = _BATCHES_TO_MEMORISE if is_default and len(cases) <= HANDFUL else math.inf
         self._overviews: dict[Path, CachedCase] = {}
         self.use(cases)

@@ -82,7 +82,7 @@ def write_sr(mask: DerivedMask, figures: Mapping[int, Figures], path: Path) -> N
         specific_character_set=UTF_8,
     )
     report.CodingSchemeIdentificationSequence = [
-        item(CodingSchemeDesignator=_CONFIDENCE.scheme_designator, CodingSchemeName="slicewise")
+        hd.coding_schemes.CodingSchemeIdentificationItem(_CONFIDENCE.scheme_designator, name="slicewise")
     ]
     with atomic_path(path) as partial:
         report.save_as(partial)
