@@ -18,7 +18,7 @@ def liver_brightnesses(engine):
             yield (np.median(pixels[is_liver]) - air) / (body - air)
 
 
-@pytest.mark.parametrize(("name", "turns_dark"), [("liver", True), ("tumour", False)])
+@pytest.mark.parametrize(("name", "turns_dark"), [("liver", True), ("tumour", False), ("label 1", False)])
 def test_a_large_organ_in_mr_is_sometimes_nearly_black_and_a_lesion_never(name, turns_dark, tmp_path):
     for seed in (1, 2, 3):
         image, labels = small_case(seed)

@@ -7,6 +7,7 @@ import numpy as np
 
 from slicewise.plan.plan import Plan
 from slicewise.transforms.grid import IGNORED
+from slicewise_data.core.anatomy import anatomy_of
 
 # Each is the largest change at a strength of 1. The plan's channels span about 4 from dark to bright.
 _LOG_GAMMA, _LOG_BIAS, _NOISE, _BLUR_PIXELS = 0.3, 0.15, 0.15, 1.0
@@ -24,6 +25,8 @@ def large_organs(plan: Plan) -> list[int]:
         number
         for number, value in enumerate(plan.layer_values[0], start=1)
         if value in usual and not usual[value].is_incidental and usual[value].log_size[0] >= np.log(_LARGE_ORGAN_MM3)
+        # A structure with no known name may be a lesion.
+        if anatomy_of(plan.labels[value])
     ]
 
 
