@@ -53,6 +53,7 @@ def test_any_channels_classes_and_size(kind, options):
         *((ACSNet, {part: False}) for part in ("lca", "gcm", "asm")),
         *((SMLP, {"token_mlp": name, "residual": False}) for name in TOKEN_MLPS),
         *((CDCADeepLab, SMALL | {"fusions": fusions, "rates": (6, 12, 18)}) for fusions in ([], [16], [8, 16])),
+        (CDCADeepLab, SMALL | {"subpixel": True}),
     ],
 )
 def test_every_ablation_trains_all_its_weights(kind, options):

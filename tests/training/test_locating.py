@@ -56,6 +56,16 @@ def test_locating_keeps_each_structure_whole_drops_specks_and_spares_most_tiles(
     assert np.count_nonzero(twice & ~balls) <= 5 and tiles < all_tiles / 3
 
 
+@pytest.mark.parametrize(("radius", "is_kept"), [(7, False), (14, True)])
+def test_no_tiles_are_spent_on_a_far_piece_that_the_clean_up_would_drop(radius, is_kept):
+    places = np.moveaxis(np.indices((127, 113, 61)), 0, -1)
+    main, other = np.linalg.norm(places - 30, axis=-1) < 20, np.linalg.norm(places - (100, 90, 30), axis=-1) < radius
+    both, all_tiles = segmented(100.0 * (main | other), PLAN)
+    found, tiles = segmented(100.0 * (main | other), PLAN.model_copy(update={"keep_largest": [1]}))
+    assert np.array_equal(both, main | other)
+    assert np.array_equal(found, both if is_kept else main) and (tiles == all_tiles) == is_kept
+
+
 def test_a_structure_too_small_to_locate_is_looked_for_everywhere():
     thread = np.zeros((127, 113, 20), bool)
     thread[40, 70] = True

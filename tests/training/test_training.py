@@ -242,7 +242,7 @@ def test_two_processes_exchange_gradients_and_write_one_model(small, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(24, 3, 3, 8), (40, 12)])
+@pytest.mark.parametrize("shape", [(24, 3, 3, 8), (40, 12), (12, 20)])
 def test_muon_evens_out_a_gradient_of_any_size_and_never_overshoots(shape, dtype):
     gradient = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     weights = [torch.zeros(shape) for _ in range(42)]

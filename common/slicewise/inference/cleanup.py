@@ -8,7 +8,7 @@ from slicewise.plan.plan import Plan
 from slicewise_data.core.boxes import grow, label_boxes
 
 # A piece of this share of the largest continues it if their boxes meet, once each has grown by this share of itself.
-_SIZEABLE_SHARE, _REACH_SHARE = 0.15, 0.25
+SIZEABLE_SHARE, _REACH_SHARE = 0.15, 0.25
 # More sizeable pieces than this are noise, and no broken structure.
 _MOST_PIECES = 20
 
@@ -40,7 +40,7 @@ def main_part(mask: np.ndarray) -> np.ndarray:
         return mask
     sizes = np.bincount(pieces[mask])
     is_kept = sizes == sizes.max()
-    sizeable = np.flatnonzero(sizes >= _SIZEABLE_SHARE * sizes.max())
+    sizeable = np.flatnonzero(sizes >= SIZEABLE_SHARE * sizes.max())
     if 1 < len(sizeable) <= _MOST_PIECES:
         boxes = ndimage.find_objects(pieces, sizeable[-1])
         edges = np.array([[(side.start, side.stop) for side in boxes[number - 1]] for number in sizeable])

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 from scipy import ndimage
 
+from slicewise.inference.cleanup import SIZEABLE_SHARE
 from slicewise.inference.sliding import Predictor, probability_slices
 from slicewise.plan.plan import Plan
 from slicewise.transforms.overview import overview_of
@@ -42,9 +43,11 @@ class Located:
         # By output channel: how far each coarse voxel lets the fine pass find that structure.
         self._allowed: dict[int, np.ndarray] = {}
         anything = np.zeros(overview.shape[:3], bool)
-        for channel in plan.class_of.values():
+        for value, channel in plan.class_of.items():
             peak = int(found[channel].max())
             if peak >= _LOCATED * _CERTAIN:
+                if value in plan.keep_largest:
+                    _drop_strays(found[channel], _PLAUSIBLE * peak)
                 anything |= found[channel] >= _WORTH_A_LOOK * peak
                 levels = (np.arange(_CERTAIN + 1) * _CERTAIN / (_PLAUSIBLE * peak)).clip(max=_CERTAIN)
                 found[channel] = levels.astype(np.uint8)[ndimage.maximum_filter(found[channel], 5)]
@@ -84,3 +87,12 @@ class Located:
         cells = tuple(along[indices] for along, indices in zip(self._cells, points.T, strict=True))
         is_looked_at = self._anything[cells] | (not self.has_all)
         return is_looked_at & (self._allowed[channel][cells] > _CERTAIN / 2)
+
+
+def _drop_strays(levels: np.ndarray, least: float) -> None:
+    """Clear the small patches of a coarse probability map that lie apart: the clean-up would drop what is there."""
+    is_plausible = levels >= least
+    pieces, count = ndimage.label(ndimage.maximum_filter(is_plausible, 3), np.ones((3, 3, 3)))
+    if count > 1:
+        weights = np.bincount(pieces[is_plausible], levels[is_plausible])
+        levels[(weights < SIZEABLE_SHARE * weights.max())[pieces]] = 0

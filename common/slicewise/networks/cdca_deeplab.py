@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from slicewise.networks.base import SliceNetwork, resize
 from slicewise.networks.resnet import ResNetEncoder
@@ -13,9 +14,11 @@ _DETAIL_CHANNELS = 48
 
 
 class CDCADeepLab(SliceNetwork):
-    """`fusions` lists the encoder maps, by stride, that join the decoder through CDCA; none gives DeepLabV3+."""
+    """`fusions` lists the encoder maps, by stride, that join the decoder through CDCA; none gives DeepLabV3+.
 
-    feature_stride = 4
+    With `subpixel`, the decoder also takes in the stem's map, and the head gives 2 x 2 logits for each of its cells.
+    """
+
     output_bias = "head.2.bias"
 
     def __init__(
@@ -26,6 +29,7 @@ class CDCADeepLab(SliceNetwork):
         rates: Sequence[int] = (4, 8, 12, 16),
         fusions: Sequence[int] = (8,),
         width: int = 256,
+        subpixel: bool = False,
     ) -> None:
         super().__init__()
         if not set(fusions) <= {8, 16}:
@@ -37,26 +41,30 @@ class CDCADeepLab(SliceNetwork):
             for conv in block.modules():
                 if isinstance(conv, nn.Conv2d) and conv.kernel_size == (3, 3):
                     conv.dilation = conv.padding = (dilation, dilation)
-        _, quarter, eighth, sixteenth, deepest = self.encoder.channels
+        half, quarter, eighth, sixteenth, deepest = self.encoder.channels
+        self.subpixel, self.feature_stride = subpixel, 2 if subpixel else 4
         self.aspp = AtrousPyramid(deepest, width, rates)
         self.fuse_16 = _conv_bn_relu(width + sixteenth, width, 1) if 16 in fusions else None
         self.fuse_8 = _conv_bn_relu(width + eighth, width, 1) if 8 in fusions else None
-        self.detail = _conv_bn_relu(quarter, _DETAIL_CHANNELS, 1)
+        self.detail = _conv_bn_relu(quarter + 4 * half if subpixel else quarter, _DETAIL_CHANNELS, 1)
         self.head = nn.Sequential(
             _conv_bn_relu(width + _DETAIL_CHANNELS, width, 3),
             _conv_bn_relu(width, width, 3),
-            nn.Conv2d(width, out_channels, 1),
+            nn.Conv2d(width, 4 * out_channels if subpixel else out_channels, 1),
         )
 
     def outputs(self, images: Tensor) -> list[Tensor]:
         """The logits; there are no side outputs."""
-        _, quarter, eighth, sixteenth, deepest = self.encoder(images, self.stage)
+        half, quarter, eighth, sixteenth, deepest = self.encoder(images, self.stage)
         features = self.stage(self.aspp, deepest)
         for fuse, skip, finer in ((self.fuse_16, sixteenth, eighth), (self.fuse_8, eighth, quarter)):
             if fuse:
                 features = fuse(torch.cat([features, cdca(skip)], dim=1))
             features = resize(features, finer)
-        return [resize(self.stage(self.head, torch.cat([features, self.detail(quarter)], dim=1)), images)]
+        if self.subpixel:
+            quarter = torch.cat([quarter, functional.pixel_unshuffle(half, 2)], dim=1)
+        logits = self.stage(self.head, torch.cat([features, self.detail(quarter)], dim=1))
+        return [resize(functional.pixel_shuffle(logits, 2) if self.subpixel else logits, images)]
 
     def load_imagenet(self, weights: Mapping[str, Tensor]) -> None:
         """Initialise the encoder from the backbone's state dict."""

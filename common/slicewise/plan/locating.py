@@ -9,7 +9,7 @@ from slicewise_data.core.anatomy import names_a_lesion
 from slicewise_data.datasets.fingerprint import StructurePrint
 
 # Where a slice is not this many patches wide, one pass sees enough of it and has few tiles to save.
-_LEAST_PATCHES_ACROSS = 2.5
+_LEAST_PATCHES_ACROSS = 2.1
 # What the coarse pass misses is lost, so every structure must be this many coarse voxels wide, and one piece as a rule.
 _LEAST_VOXELS_WIDE, _LEAST_SHARE_IN_ONE_PIECE = 0.9, 0.3
 

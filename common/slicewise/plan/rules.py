@@ -22,6 +22,8 @@ from slicewise_data.datasets.survey import Survey
 # The narrowest structure should be this many pixels wide, where the scan's own resolution allows.
 _PIXELS_PER_WIDTH = 3.0
 _MOST_ENLARGED = 1.7
+# Of the pixel that the budget affords. Any finer, a patch loses as much in context as it gains in detail.
+_FINEST_ENLARGED = 0.6
 _LARGEST_MULTI_PLANE_SIDE = 192
 
 
@@ -204,7 +206,7 @@ class Planner:
         enlargement = float(
             np.clip(2 * self.feature_stride * pixel / width, 1, min(self.feature_stride, _MOST_ENLARGED))
         )
-        pixel = max(pixel / enlargement, min(pixel, affordable / 2))
+        pixel = max(pixel / enlargement, min(pixel, _FINEST_ENLARGED * affordable))
         if pictures:
             size = [_multiple_of_16(length / pixel) for length in extent[1:]]
             self._decide(f"Images are scaled to about {size[0]} x {size[1]} pixels.", slice_size=size)

@@ -133,17 +133,24 @@ class Muon(torch.optim.Optimizer):
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
     """Moves the singular values of each matrix in a stack towards 1."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
+    rows, columns = matrices.shape[1:]
+    if rows > columns:
+        return _orthogonalised(matrices.mT).mT
     matrices = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
-    for number in range(_NEWTON_SCHULZ_STEPS):
-        gram = matrices.mT @ matrices if is_tall else matrices @ matrices.mT
-        square = gram @ gram
-        if number == 0:
-            # The square bounds the largest singular value far more tightly than the matrix's norm, which saves steps.
-            # The floor is for a layer whose gradient has died away: there the bound underflows.
-            bound = (torch.linalg.vector_norm(square, dim=(1, 2), keepdim=True) ** 0.25).clamp_min(0.01)
-            matrices, gram, square = matrices / bound, gram / bound**2, square / bound**4
+    # For a wide matrix it is quicker to multiply the small factors together first. bfloat16 is too inexact for that.
+    is_deferred = columns >= 2 * rows and matrices.dtype == torch.float32
+    product = torch.eye(rows, device=matrices.device).expand(len(matrices), -1, -1) if is_deferred else matrices
+    gram = matrices @ matrices.mT
+    square = gram @ gram
+    # The square bounds the largest singular value far more tightly than the matrix's norm, which saves steps.
+    # The floor is for a layer whose gradient has died away: there the bound underflows.
+    bound = (torch.linalg.vector_norm(square, dim=(1, 2), keepdim=True) ** 0.25).clamp_min(0.01)
+    product, gram, square = product / bound, gram / bound**2, square / bound**4
+    for steps_left in reversed(range(_NEWTON_SCHULZ_STEPS)):
         factor = square.mul_(2.0315).sub_(gram, alpha=4.775)
         factor.diagonal(dim1=1, dim2=2).add_(3.4445)
-        matrices = matrices @ factor if is_tall else factor @ matrices
-    return matrices
+        product = factor @ product
+        if steps_left:
+            gram = factor @ gram @ factor if is_deferred else product @ product.mT
+            square = gram @ gram
+    return product @ matrices if is_deferred else product
