@@ -60,7 +60,7 @@ def test_narrow_structures_are_enlarged_for_a_coarse_network():
 
 def test_photograph_with_a_large_target_is_seen_whole():
     plan = plan_for([balls((600, 450, 1), (1, 1, 1), [(0, 0, 0)], 150, "picture")])
-    assert plan.patch_size == plan.slice_size and max(plan.patch_size) <= 128
+    assert plan.patch_size == plan.slice_size and sorted(plan.patch_size) == [112, 144]
 
 
 def test_plan_does_not_depend_on_how_scans_are_stored():
@@ -93,7 +93,7 @@ def test_a_coarse_pass_is_planned_only_for_wide_scans_whose_structures_it_can_se
         return plan_for([(image, named)], spacing=(2, 1, 1), patch_size=(32, 32)).locating
 
     assert locating((128, 128, 60), 12) == (4, 4, 4)
-    assert locating((40, 40, 60), 12) is None
+    assert locating((72, 72, 60), 12) and locating((64, 64, 60), 12) is None
     assert locating((128, 128, 60), 1.5) is None and locating((128, 128, 60), 12, "tumour") is None
 
 

@@ -37,16 +37,26 @@ def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
 
 def locates_well(cases: Sequence[CachedCase], plan: Plan, predict: Predictor) -> bool:
     """Whether the coarse pass hides next to nothing, of any structure in these cases, that the fine pass would find."""
-    losses = defaultdict(list)
+    # By output channel, for each case that has it: the image, the hidden points, and their share of all.
+    hidden = defaultdict(list)
     for case in cases:
         image, points = case.array("image"), case.array("points")
         located = Located(image, case.array("spacing").tolist(), plan, predict)
         for channel in set(points[:, 0].tolist()) & set(plan.class_of.values()):
             own = points[points[:, 0] == channel, 1:]
-            hidden = own[~located.keeps(channel, own)]
-            found = _scores_at(hidden[:_POINTS_TRIED], image, plan, predict)[:, channel] > 0.5 if len(hidden) else [0]
-            losses[channel].append(len(hidden) / len(own) * np.mean(found))
-    return all(np.mean(shares) <= _MOST_HIDDEN for shares in losses.values())
+            is_hidden = ~located.keeps(channel, own)
+            hidden[channel].append((image, own[is_hidden], is_hidden.mean()))
+    for channel, rows in hidden.items():
+        # Asking the fine pass takes time, and can only lower the loss.
+        if np.mean([share for *_, share in rows]) <= _MOST_HIDDEN:
+            continue
+        losses = [
+            share and share * np.mean(_scores_at(points[:_POINTS_TRIED], image, plan, predict)[:, channel] > 0.5)
+            for image, points, share in rows
+        ]
+        if np.mean(losses) > _MOST_HIDDEN:
+            return False
+    return True
 
 
 def _scores_at(points: np.ndarray, image: np.ndarray, plan: Plan, predict: Predictor) -> np.ndarray:
