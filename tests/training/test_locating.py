@@ -8,6 +8,7 @@ from training_support import TINY_NETWORK, Watch, same_weights, train_tiny, writ
 
 from slicewise.commands.train import train
 from slicewise.inference import segmenter
+from slicewise.inference.locating import Located
 from slicewise.plan.plan import Plan
 from slicewise.training import selection
 from slicewise.training.cache import CachedCase
@@ -64,6 +65,25 @@ def test_no_tiles_are_spent_on_a_far_piece_that_the_clean_up_would_drop(radius, 
     found, tiles = segmented(100.0 * (main | other), PLAN.model_copy(update={"keep_largest": [1]}))
     assert np.array_equal(both, main | other)
     assert np.array_equal(found, both if is_kept else main) and (tiles == all_tiles) == is_kept
+
+
+@pytest.mark.parametrize(("trace", "is_found"), [(0.4, True), (0.9, False)])
+def test_only_a_sure_trace_elsewhere_holds_a_small_structure_back(trace, is_found):
+    plan = PLAN.model_copy(update={"labels": {1: "kidney", 2: "adrenal"}, "keep_largest": [2]})
+
+    def coarse(tiles):
+        scores = np.zeros((len(tiles), 3, 32, 32), np.float32)
+        scores[:, 2, 2, 2] = trace
+        scores[:, 1, 20:, 20:] = 1
+        scores[:, 0] = 1 - scores.sum(axis=1)
+        return scores
+
+    located = Located(np.zeros((8, 128, 128, 1), np.float16), (1, 1, 1), plan, coarse)
+    fine = np.zeros((3, 128, 128), np.float32)
+    fine[2] = 1
+    assert located.wanted(slice(4, 5))[0, 100, 100] and not located.wanted(slice(4, 5))[0, 50, 50]
+    assert (located.weighed(fine, 4)[2, 100, 100] > 0.5) == is_found
+    assert located.keeps(2, np.array([[4, 100, 100], [4, 50, 50]])).tolist() == [is_found, False]
 
 
 def test_a_structure_too_small_to_locate_is_looked_for_everywhere():

@@ -16,9 +16,13 @@ from slicewise.transforms.resampling import resize
 _CERTAIN = 255
 # A structure whose coarse probability stays below this was not located, so it is looked for everywhere.
 _LOCATED = 0.1
-# The next two are shares of a structure's highest coarse probability, which is low for a small structure.
-# The fine pass looks within one coarse voxel of the first, and has a free hand within two of the second.
+# Below this, the trace may be of something else, so the structure is not held back wherever the fine pass looks.
+_SURE = 0.75
+# The next two are shares of a structure's highest coarse probability.
+# The fine pass looks within one coarse voxel of the first, and has a free hand within reach of the second.
 _WORTH_A_LOOK, _PLAUSIBLE = 0.3, 0.1
+# In coarse voxels. The coarse pass often misses the ends and branches of a small structure.
+_REACH, _REACH_IF_SMALL, _SMALL_VOXELS = 2, 4, 400
 
 
 def refined_slices(image: np.ndarray, spacing: Sequence[float], plan: Plan, predict: Predictor) -> Iterator[np.ndarray]:
@@ -43,16 +47,22 @@ class Located:
         # By output channel: how far each coarse voxel lets the fine pass find that structure.
         self._allowed: dict[int, np.ndarray] = {}
         anything = np.zeros(overview.shape[:3], bool)
+        self.has_all = True
         for value, channel in plan.class_of.items():
-            peak = int(found[channel].max())
-            if peak >= _LOCATED * _CERTAIN:
-                if value in plan.keep_largest:
-                    _drop_strays(found[channel], _PLAUSIBLE * peak)
-                anything |= found[channel] >= _WORTH_A_LOOK * peak
-                levels = (np.arange(_CERTAIN + 1) * _CERTAIN / (_PLAUSIBLE * peak)).clip(max=_CERTAIN)
-                found[channel] = levels.astype(np.uint8)[ndimage.maximum_filter(found[channel], 5)]
-                self._allowed[channel] = found[channel]
-        self.has_all = len(self._allowed) == len(plan.labels)
+            levels, peak = found[channel], int(found[channel].max())
+            if peak < _LOCATED * _CERTAIN:
+                self.has_all = False
+                continue
+            is_sure = peak >= _SURE * _CERTAIN
+            if is_sure and value in plan.keep_largest:
+                _drop_strays(levels, _PLAUSIBLE * peak)
+            is_likely = levels >= _WORTH_A_LOOK * peak
+            anything |= is_likely
+            if is_sure:
+                reach = _REACH_IF_SMALL if np.count_nonzero(is_likely) < _SMALL_VOXELS else _REACH
+                allowance = (np.arange(_CERTAIN + 1) * _CERTAIN / (_PLAUSIBLE * peak)).clip(max=_CERTAIN)
+                levels[:] = allowance.astype(np.uint8)[ndimage.maximum_filter(levels, 2 * reach + 1)]
+                self._allowed[channel] = levels
         self._anything = ndimage.maximum_filter(anything, 3)
         # Along each axis, the coarse voxel that each fine one lies in.
         self._cells = [
@@ -82,10 +92,10 @@ class Located:
 
     def keeps(self, channel: int, points: np.ndarray) -> np.ndarray:
         """For each of a structure's fine (z, y, x) `points`, whether the fine pass can still find it there."""
-        if channel not in self._allowed:
-            return np.ones(len(points), bool)
         cells = tuple(along[indices] for along, indices in zip(self._cells, points.T, strict=True))
         is_looked_at = self._anything[cells] | (not self.has_all)
+        if channel not in self._allowed:
+            return is_looked_at
         return is_looked_at & (self._allowed[channel][cells] > _CERTAIN / 2)
 
 
