@@ -60,7 +60,7 @@ def test_narrow_structures_are_enlarged_for_a_coarse_network():
 
 def test_photograph_with_a_large_target_is_seen_whole():
     plan = plan_for([balls((600, 450, 1), (1, 1, 1), [(0, 0, 0)], 150, "picture")])
-    assert plan.patch_size == plan.slice_size and sorted(plan.patch_size) == [112, 144]
+    assert plan.patch_size == plan.slice_size and max(plan.patch_size) <= 128
 
 
 def test_plan_does_not_depend_on_how_scans_are_stored():

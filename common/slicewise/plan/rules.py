@@ -33,16 +33,14 @@ class Budget:
 
     slice_side: int
     patch_side: int
-    # Of a picture that has to be seen whole.
-    frame_side: int = 128
 
     @classmethod
     def of(cls, minutes: float | None, on_gpu: bool) -> Budget:
         if on_gpu:
-            return cls(512, 256, 384)
+            return cls(512, 256)
         if minutes is not None and minutes <= 20:
             return cls(128, 64)
-        return cls(192, 96, 160) if minutes is not None and minutes <= 90 else cls(256, 128, 192)
+        return cls(192, 96) if minutes is not None and minutes <= 90 else cls(256, 128)
 
 
 @dataclass
@@ -203,7 +201,7 @@ class Planner:
         pixel = max(finest, min(affordable, width / _PIXELS_PER_WIDTH), affordable / 4)
         if pictures and width > side / 16:
             # A target that can fill the frame is only recognised with the whole frame in view.
-            pixel = max(pixel, side / self.budget.frame_side)
+            pixel = max(pixel, side / (1.5 * self.budget.patch_side))
         # A network that works on a coarser grid needs about two of its cells across a narrow structure.
         enlargement = float(
             np.clip(2 * self.feature_stride * pixel / width, 1, min(self.feature_stride, _MOST_ENLARGED))
@@ -250,7 +248,7 @@ class Planner:
         if self._plan().planes != ["axial"]:
             size[1:] = size.max()
         # Slices a little above the budget are taken whole: context is worth more than the saving.
-        whole = np.sqrt(size[1] * size[2]) <= 1.1 * self.budget.frame_side and plan.space == "picture"
+        whole = np.sqrt(size[1] * size[2]) <= 1.6 * self.budget.patch_side and plan.space == "picture"
         largest = np.inf if whole else self.budget.patch_side
         patch = [_multiple_of_16(min(length, largest)) for length in size[1:]]
         self._decide(f"It takes patches of {patch[0]} x {patch[1]} pixels at a time.", patch_size=patch)
