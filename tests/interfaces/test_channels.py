@@ -62,6 +62,20 @@ def segment(model, source, output, *options):
     return result.status, {row["input"]: row for row in rows(output)}
 
 
+def assert_same_prepared_cases(*models):
+    def prepared(model):
+        folders = [image.parent for image in model.with_suffix(".work").glob("cache/*/image.npy")]
+        cases = [[np.load(folder / f"{name}.npy") for name in ("classes", "image")] for folder in folders]
+        return sorted(cases, key=lambda case: case[0].tobytes())
+
+    one, other = map(prepared, models)
+    assert len(one) == len(TRAINING) - 1
+    for (classes, image), (other_classes, other_image) in zip(one, other, strict=True):
+        np.testing.assert_array_equal(classes, other_classes)
+        # One step of float16.
+        np.testing.assert_allclose(image, other_image, rtol=1e-3, atol=1e-3)
+
+
 def test_two_sequences_give_the_same_masks_from_dicom_as_from_aligned_nifti(mr_model, mr_export, tmp_path):
     t2 = write_mr(tmp_path / "in" / "study", UNSEEN)
     channels, affine, truth = aligned(UNSEEN)
@@ -92,6 +106,7 @@ def test_two_sequences_give_the_same_masks_from_dicom_as_from_aligned_nifti(mr_m
     options = ["--dataset_dir", tmp_path / "nifti", "--output_dir", tmp_path / "twin", "--channels", "T1,T2"]
     slicewise("train", "s_mlp", *options, *SHORT).succeeded()
     twin = api.load(tmp_path / "twin", min_confidence=0)
+    assert_same_prepared_cases(mr_model, tmp_path / "twin")
     # Training magnifies the rounding by which the two inputs differ, to about a hundredth.
     assert dice(twin.segment(Volume(np.moveaxis(channels, -1, 0), aligned(UNSEEN)[1])).voxels > 0, mask > 0) > 0.97
     assert twin.segment(tmp_path / "in" / "study").voxels.any()

@@ -58,6 +58,13 @@ def test_narrow_structures_are_enlarged_for_a_coarse_network():
     assert plan_for(pairs).spacing[1] == 1 and plan_for(pairs, stride=4).spacing[1] < 0.7
 
 
+def test_a_wide_scan_is_enlarged_only_as_far_as_its_patches_keep_their_context():
+    pairs = [balls((256, 256, 16), (1, 1, 1), [(0, 0, 0)], 3)]
+    plain, coarse = (plan_for(pairs, stride).spacing[1] for stride in (1, 4))
+    # The budget affords pixels of 2 mm.
+    assert coarse == pytest.approx(1.2) and coarse > plain / 1.7
+
+
 def test_photograph_with_a_large_target_is_seen_whole():
     plan = plan_for([balls((600, 450, 1), (1, 1, 1), [(0, 0, 0)], 150, "picture")])
     assert plan.patch_size == plan.slice_size and max(plan.patch_size) <= 128

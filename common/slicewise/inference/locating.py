@@ -59,9 +59,7 @@ class Located:
             is_likely = levels >= _WORTH_A_LOOK * peak
             anything |= is_likely
             if is_sure:
-                reach = _REACH_IF_SMALL if np.count_nonzero(is_likely) < _SMALL_VOXELS else _REACH
-                allowance = (np.arange(_CERTAIN + 1) * _CERTAIN / (_PLAUSIBLE * peak)).clip(max=_CERTAIN)
-                levels[:] = allowance.astype(np.uint8)[ndimage.maximum_filter(levels, 2 * reach + 1)]
+                levels[:] = _allowance(levels, _PLAUSIBLE * peak, int(np.count_nonzero(is_likely)))
                 self._allowed[channel] = levels
         self._anything = ndimage.maximum_filter(anything, 3)
         # Along each axis, the coarse voxel that each fine one lies in.
@@ -97,6 +95,13 @@ class Located:
         if channel not in self._allowed:
             return is_looked_at
         return is_looked_at & (self._allowed[channel][cells] > _CERTAIN / 2)
+
+
+def _allowance(levels: np.ndarray, least: float, voxels: int) -> np.ndarray:
+    """How freely the fine pass may find a structure of this many coarse `voxels`: fully near a level of `least`."""
+    reach = _REACH_IF_SMALL if voxels < _SMALL_VOXELS else _REACH
+    by_level = (np.arange(_CERTAIN + 1) * _CERTAIN / least).clip(max=_CERTAIN).astype(np.uint8)
+    return by_level[ndimage.maximum_filter(levels, 2 * reach + 1)]
 
 
 def _drop_strays(levels: np.ndarray, least: float) -> None:
