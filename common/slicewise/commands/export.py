@@ -56,8 +56,14 @@ def export(bundle: Bundle, output: Path) -> None:
         # An earlier export's network must never stand beside this one's plan.
         target.onnx_file.unlink(missing_ok=True)
         (output / SEEN_FILE).unlink(missing_ok=True)
+        for stale in target.onnx_file.parent.glob("int8_*"):
+            stale.unlink()
         records = [name for name in (SEEN_FILE, "docs/scores.json") if (bundle.root / name).is_file()]
         for name in ("configs/plan.json", "configs/metadata.json", "docs/README.md", "LICENSE", *records):
             with atomic_path(output / name) as copy:
                 shutil.copyfile(bundle.root / name, copy)
+    if (int8 := bundle.int8_file(plan)).is_file():
+        for suffix in (".bin", ".xml"):
+            with atomic_path(target.int8_file(plan).with_suffix(suffix)) as copy:
+                shutil.copyfile(int8.with_suffix(suffix), copy)
     _log.info("Wrote %s; its probabilities differ from torch's by %.1e on average.", target.onnx_file, max(differences))

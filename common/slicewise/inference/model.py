@@ -228,9 +228,9 @@ class Model:
                 )
 
         with without_telemetry():
-            from slicewise.inference.openvino_runtime import OpenVinoPredictor, network_graph
+            from slicewise.inference.openvino_runtime import predictor_for
 
-        return OpenVinoPredictor(network_graph(bundle, plan), plan, self.precision)
+        return predictor_for(bundle, plan, self.precision)
 
 
 def load(

@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import openvino as ov
@@ -14,7 +15,11 @@ from platformdirs import user_cache_path
 from slicewise import __version__
 from slicewise.plan.plan import Plan
 from slicewise.store.bundle import Bundle
+from slicewise.system.processor import has_int8_kernels
 from slicewise_data.core.files import atomic_path, digest
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _log = logging.getLogger(__name__)
 # Small batches keep activations in the processor's cache, and still share each pass over the weights.
@@ -26,9 +31,9 @@ class OpenVinoPredictor:
     """Maps tiles to probabilities, with a request running on each core."""
 
     def __init__(self, graph: ov.Model, plan: Plan, precision: str = "auto") -> None:
-        shape = _request_shape(plan)
-        self._batch, self._classes = shape[0], plan.out_channels
-        graph.reshape(shape)
+        if graph.is_dynamic():
+            graph.reshape(_request_shape(plan))
+        self._batch, self._classes = graph.input().shape[0], plan.out_channels
         core = ov.Core()
         has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         self.precision = "bf16" if precision == "bfloat16" or (precision == "auto" and has_bfloat16) else "f32"
@@ -55,6 +60,24 @@ class OpenVinoPredictor:
         return outputs.reshape(-1, *outputs.shape[2:])[: len(tiles)]
 
 
+def predictor_for(bundle: Bundle, plan: Plan, precision: str) -> OpenVinoPredictor:
+    """Runs the bundle's 8-bit copy if training kept one, unless `precision` or the processor rules it out."""
+    if precision == "auto" and has_int8_kernels() and (file := bundle.int8_file(plan)).is_file():
+        try:
+            # Its other layers stay in float32, as they were when training tried it.
+            return OpenVinoPredictor(ov.Core().read_model(file), plan, "float32")
+        except RuntimeError:
+            _log.info("%s cannot be read, so the slower, exact network runs in its place.", file)
+    return OpenVinoPredictor(network_graph(bundle, plan), plan, precision)
+
+
+def save_graph(graph: ov.Model, target: Path) -> None:
+    """Write `target` and the weights beside it."""
+    # The weights land first, so that a graph file always has its weights.
+    with atomic_path(target) as xml, atomic_path(target.with_suffix(".bin")) as weights:
+        ov.serialize(graph, xml, weights)
+
+
 def cache_folder() -> Path:
     """Where converted networks are kept."""
     return Path(os.environ.get("SLICEWISE_CACHE") or user_cache_path("slicewise")) / "networks"
@@ -72,20 +95,22 @@ def network_graph(bundle: Bundle, plan: Plan) -> ov.Model:
             cached.touch()
             return graph
     _log.info("Converting %s for this processor; this happens once", bundle.root.name)
-    graph = _convert(bundle, plan)
+    from slicewise.inference.torch_runtime import load_network
+
+    graph = converted(load_network(bundle), plan)
     # A read-only or full home folder only costs the conversion again.
     with contextlib.suppress(RuntimeError, OSError):
         _store(graph, cached)
     return graph
 
 
-def _convert(bundle: Bundle, plan: Plan) -> ov.Model:
+def converted(network: nn.Module, plan: Plan) -> ov.Model:
+    """The network with its softmax, for the plan's tiles."""
     import torch
 
-    from slicewise.inference.torch_runtime import Probabilities, load_network
+    from slicewise.inference.torch_runtime import Probabilities
     from slicewise.networks.base import SliceNetwork
 
-    network = load_network(bundle)
     if isinstance(network, SliceNetwork):
         network.fix_shapes()
     module = Probabilities(network, plan).eval()
@@ -101,9 +126,7 @@ def _request_shape(plan: Plan) -> list[int]:
 
 def _store(graph: ov.Model, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    # The weights land first, so that a graph file always has its weights.
-    with atomic_path(target) as xml, atomic_path(target.with_suffix(".bin")) as weights:
-        ov.serialize(graph, xml, weights)
+    save_graph(graph, target)
     for stale in sorted(target.parent.glob("[!.]*.xml"), key=lambda path: path.stat().st_mtime)[:-_CACHED_NETWORKS]:
         stale.unlink()
         stale.with_suffix(".bin").unlink()

@@ -7,42 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slicewise.inference.tiling import Span, blending_weights, spans, tile_starts, tiles_over
 from slicewise.plan.plan import PLANE_AXES, Plan, Plane
 from slicewise.transforms.slicing import along, cut_tiles, tile_overlap
 from slicewise_data.core.boxes import Box, box_above, grow, whole
 
 # Maps tiles (N, C, H, W) to class probabilities (N, K, H, W).
 Predictor = Callable[[np.ndarray], np.ndarray]
-# A tile along one axis: where it starts, and its weight at each pixel.
-type _Span = tuple[int, np.ndarray]
 
-_LEAST_OVERLAP = 0.125
-_CORE_WEIGHT = 0.3
 SLAB_SLICES = 8
 # Further planes look only where the first gave some structure at least this probability, and a margin around.
 _WORTH_ANOTHER_LOOK = 0.1
 _MARGIN = 2
 # A class below this throughout a slice cannot win next to it either, and is not interpolated.
 _NEGLIGIBLE = 0.02
-
-
-def tile_starts(extent: slice, size: int, limit: int) -> list[int]:
-    """The fewest evenly spread tiles that cover `extent`, inside 0..`limit` where they fit and centred where not."""
-    length = extent.stop - extent.start
-    if length <= size:
-        centred = extent.start - (size - length) // 2
-        return [min(max(centred, 0), limit - size) if size <= limit else (limit - size) // 2]
-    count = math.ceil((length - size) / (size * (1 - _LEAST_OVERLAP))) + 1
-    return np.linspace(extent.start, extent.stop - size, count).round().astype(int).tolist()
-
-
-def blending_weights(starts: Sequence[int], size: int) -> list[np.ndarray]:
-    """Per tile, weights that favour its centre and sum to one over the tiles at every position."""
-    bell = np.exp(-0.5 * ((np.arange(size) - (size - 1) / 2) / (size / 5)) ** 2)
-    total = np.zeros(starts[-1] - starts[0] + size)
-    for start in starts:
-        total[start - starts[0] :][:size] += bell
-    return [(bell / total[start - starts[0] :][:size]).astype(np.float32) for start in starts]
 
 
 def probability_slices(
@@ -134,7 +112,7 @@ class _Slab:
             return
         axis = PLANE_AXES[plane]
         extents, limits = box[:axis] + box[axis + 1 :], along(self.image, plane).shape[1:3]
-        rows, columns = map(_spans, extents, self.plan.patch_size, limits, strict=True)
+        rows, columns = map(spans, extents, self.plan.patch_size, limits, strict=True)
         if plane != "axial":
             rows = [(self.top, self.weights)]
         for begin in range(box[axis].start, box[axis].stop, SLAB_SLICES):
@@ -143,12 +121,11 @@ class _Slab:
 
     def cover(self, begin: int, wanted: np.ndarray) -> None:
         """Predict the axial tiles that hold the `wanted` voxels of the slices from `begin` on."""
-        (height, width), stacks = self.plan.patch_size, []
-        for row in _spans_over(wanted.any(axis=(0, 2)), height):
-            band = wanted[:, _core(row)]
-            for column in _spans_over(band.any(axis=(0, 1)), width):
-                if len(found := begin + np.flatnonzero(band[..., _core(column)].any(axis=(1, 2)))):
-                    stacks.append(_Stack(range(found[0], found[-1] + 1), row, column))
+        stacks = [
+            _Stack(range(index, index + 1), row, column)
+            for index, pixels in enumerate(wanted, start=begin)
+            for row, column in tiles_over(pixels, self.plan.patch_size)
+        ]
         if stacks:
             self._predict("axial", stacks)
 
@@ -167,25 +144,8 @@ class _Stack(NamedTuple):
     """The tiles at one place in several slices."""
 
     slices: range
-    row: _Span
-    column: _Span
-
-
-def _spans(extent: slice, size: int, limit: int) -> list[_Span]:
-    starts = tile_starts(extent, size, limit)
-    return list(zip(starts, blending_weights(starts, size), strict=True))
-
-
-def _spans_over(wanted: np.ndarray, size: int) -> list[_Span]:
-    found = np.flatnonzero(wanted)
-    return _spans(slice(found[0], found[-1] + 1), size, len(wanted)) if len(found) else []
-
-
-def _core(span: _Span) -> slice:
-    """Where a tile counts for more than its neighbours do."""
-    start, weights = span
-    held = start + np.flatnonzero(weights >= min(_CORE_WEIGHT, weights.max()))
-    return slice(max(held[0], 0), held[-1] + 1)
+    row: Span
+    column: Span
 
 
 def _body_box(image: np.ndarray, slices: slice, empty: np.ndarray | None) -> Box | None:

@@ -2,9 +2,10 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -132,13 +133,19 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def load_network(bundle: Bundle) -> SliceNetwork:
+    """A trained bundle's network, on the CPU."""
     if not bundle.trained().weights_file.is_file():
         raise UsageError(f"{bundle.root} is an exported model, which only segments on the CPU; use the trained bundle")
-    # On the meta device no time goes into random weights that the file then replaces.
-    with torch.device("meta"):
-        network = build_network(bundle.network_definition())
     try:
-        network.load_state_dict(read_weights(bundle.weights_file), assign=True)
+        return network_with(bundle.network_definition(), read_weights(bundle.weights_file))
     except (RuntimeError, TypeError) as error:
         raise InputError(f"{bundle.weights_file} does not fit its network: {describe(error)[:200]}") from error
+
+
+def network_with(definition: Mapping[str, Any], weights: Mapping[str, Tensor]) -> SliceNetwork:
+    """The network of a `network_def`, with these weights and ready to predict."""
+    # On the meta device no time goes into random weights that are then replaced.
+    with torch.device("meta"):
+        network = build_network(definition)
+    network.load_state_dict(weights, assign=True)
     return network.eval()

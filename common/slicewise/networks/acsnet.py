@@ -20,6 +20,7 @@ class ACSNet(SliceNetwork):
     """`lca`, `gcm` and `asm` switch local context attention, the global context module and adaptive selection."""
 
     output_bias = "head.2.bias"
+    gains_from_int8 = True
     imagenet_name = "resnet34.tv_in1k"
 
     def __init__(

@@ -19,6 +19,8 @@ class SliceNetwork(nn.Module):
     feature_stride = 1
     # False where the computation depends on the input's size, so that an exported graph holds for one size only.
     exports_any_size: ClassVar[bool] = True
+    # True where most of the time goes into large convolutions and linear layers.
+    gains_from_int8: ClassVar[bool] = False
     # The timm weights that initialise the encoder.
     imagenet_name: str | None = None
     # The name of the last layer's bias.

@@ -20,6 +20,7 @@ class CDCADeepLab(SliceNetwork):
     """
 
     output_bias = "head.2.bias"
+    gains_from_int8 = True
 
     def __init__(
         self,

@@ -8,7 +8,6 @@ shrinks to the map, as in the published network.
 import torch
 from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
-from torch.nn import functional
 
 
 class WindowAttention(nn.Module):
@@ -27,10 +26,11 @@ class WindowAttention(nn.Module):
         shifts = [self.window // 2 if self.shifted and size > self.window else 0 for size in (height, width)]
         down, across = -(-height // rows), -(-width // columns)
         # Projecting before padding skips the padding's share of the work. A padded token is the bias alone.
-        qkv = functional.linear(tokens, self.qkv.weight)
-        if (down * rows, across * columns) != (height, width):
-            qkv = functional.pad(qkv, (0, 0, 0, across * columns - width, 0, down * rows - height))
-        qkv = qkv + self.qkv.bias.to(qkv.dtype)
+        qkv = self.qkv(tokens)
+        for axis, missing in ((1, down * rows - height), (2, across * columns - width)):
+            if missing:
+                shape = [*qkv.shape[:axis], missing, *qkv.shape[axis + 1 :]]
+                qkv = torch.cat([qkv, self.qkv.bias.to(qkv.dtype).expand(shape)], dim=axis)
         bias = self._position_bias(rows, columns)
         if any(shifts):
             qkv = qkv.roll([-shift for shift in shifts], dims=(1, 2))
@@ -47,7 +47,7 @@ class WindowAttention(nn.Module):
         return self.dropout(self.proj(attended[:, :height, :width]))
 
     def _position_bias(self, rows: int, columns: int) -> Tensor:
-        cells = torch.arange(rows * columns, device=self.qkv.weight.device)
+        cells = torch.arange(rows * columns, device=self.relative_position_bias_table.device)
         code = cells // columns * (2 * self.window - 1) + cells % columns
         centre = len(self.relative_position_bias_table) // 2
         return self.relative_position_bias_table[code[:, None] - code[None] + centre].permute(2, 0, 1)

@@ -22,6 +22,7 @@ class SwinUnet(SliceNetwork):
 
     feature_stride = _PATCH
     exports_any_size = False
+    gains_from_int8 = True
     imagenet_name = "swin_tiny_patch4_window7_224.ms_in1k"
 
     def __init__(

@@ -121,6 +121,10 @@ class Bundle:
         """Only in what `slicewise export` wrote."""
         return self.root / "models" / "model.onnx"
 
+    def int8_file(self, plan: Plan) -> Path:
+        """The graph of the network's 8-bit copy, if it has one. By its name, it is never taken for another's."""
+        return self.root / "models" / f"int8_{digest(self.network_digest, plan.patch_size, plan.layers)}.xml"
+
     @property
     def is_trained(self) -> bool:
         """Whether it has weights, for torch or as ONNX."""

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shutil
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -14,7 +13,7 @@ import torch
 
 from slicewise import __version__
 from slicewise.inference.sliding import count_tiles
-from slicewise.inference.torch_runtime import choose_device
+from slicewise.inference.torch_runtime import choose_device, network_with
 from slicewise.networks import build_network, is_own, with_channels
 from slicewise.plan.overrides import check_plan_overrides
 from slicewise.plan.plan import Plan
@@ -23,11 +22,12 @@ from slicewise.store.bundle import Bundle
 from slicewise.store.seen import Seen
 from slicewise.training import finetune, unlabelled, verdict
 from slicewise.training.assembly import assemble, attach_handlers, initial_network
-from slicewise.training.cache import CachedCase, cache_cases, release_arrays
+from slicewise.training.cache import CachedCase, cache_cases, clear_others, release_arrays
 from slicewise.training.calibration import calibrated, with_experience
 from slicewise.training.course import Course, Outcome
 from slicewise.training.evaluator import named_metrics
 from slicewise.training.failures import memory_advice
+from slicewise.training.int8_copy import Int8Copy, int8_copy, seconds_for_int8
 from slicewise.training.monitor import Monitor
 from slicewise.training.processes import Processes, joined
 from slicewise.training.publish import TrainedModel, check_destination, publish, work_folder
@@ -51,6 +51,8 @@ _CLOSING_SECONDS = 4.0
 _CPU_BATCH_SIZE, _GPU_BATCH_SIZE = 8, 16
 # Up to this many patients, and from this many steps, the validation cases are worth more learnt from than held out.
 _FEW_PATIENTS, _STEPS_TO_LEARN_FROM_ALL = 30, 300
+# The 8-bit copy is tried on a few hundred patches, which need no more validation cases than this.
+_MOST_INT8_CASES = 64
 
 
 @dataclass
@@ -150,10 +152,15 @@ class TrainingJob:
             _log.info("Training on %d cases, validating on %d.", len(training), len(validation))
         teacher = self._teacher(surveyed, training, plan, work)
         joining = validation if self._learns_from_all() else []
-        cached = self._cache([*training, *joining], plan, surveyed, processes, work)
+        if processes.count == 1:
+            remove_partial_files(work)
+        cached = self._cache([*training, *joining], plan, surveyed, work)
+        if processes.count == 1 and not settings.cache_dir:
+            clear_others(work / "cache", cached)
         plan = with_experience(plan, cached)
         cached, reserve = cached[: len(training)], cached[len(training) :]
         deadline = math.inf if self.minutes is None else self.began + 60 * self.minutes - _CLOSING_SECONDS
+        for_int8 = seconds_for_int8(network, self.minutes)
         if processes.from_leader(time.monotonic() > deadline):
             raise InputError(f"reading the data took all of the {self.minutes:g} minutes; allow more")
 
@@ -166,18 +173,22 @@ class TrainingJob:
             trainer = assemble(self.slots, network, cached, plan, settings, processes)
             validator = Validator(validation, surveyed.uncontoured, settings.missing == "unknown")
             evaluator = attach_handlers(self.slots, trainer, validator, plan, self.handlers)
-            selection = WeightSelection(trainer, evaluator, tiles, deadline)
+            selection = WeightSelection(trainer, evaluator, tiles, deadline - for_int8)
             course = Course(selection, cached, reserve, teacher, surveyed.one_piece())
             checkpoints = Checkpoints(course, work / "checkpoint.pt", identity)
             with closing(Monitor(selection, work)) if processes.leads else nullcontext():
-                trainer.fit(deadline)
+                trainer.fit(selection.deadline)
                 if not processes.leads:
                     return
                 outcome = course.final()
         if plan.locating and not selection.plan.locating:
             _log.info("The coarse pass was not learnt well enough, so this model looks at all of each scan.")
         if outcome:
-            self._publish(selection, outcome, surveyed, training)
+            int8 = None
+            if for_int8:
+                tried_on = reserve or self._cache(validation[:_MOST_INT8_CASES], plan, surveyed, work)
+                int8 = int8_copy(network_with(self.definition, outcome.weights), trainer, tried_on, deadline)
+            self._publish(selection, outcome, int8, surveyed, training)
         checkpoints.discard()
         if trainer.diverged:
             kept = "the best weights before that were kept" if outcome else "no model was written"
@@ -186,18 +197,9 @@ class TrainingJob:
                 f"try a learning_rate of {trainer.peak_rates[0] / 5:g}, or precision float32"
             )
 
-    def _cache(
-        self, training: Sequence[Case], plan: Plan, surveyed: Survey, processes: Processes, work: Path
-    ) -> list[CachedCase]:
-        """Prepare the cases, and clear away what earlier runs left in a cache that is this run's alone."""
-        if processes.count == 1:
-            remove_partial_files(work)
+    def _cache(self, cases: Sequence[Case], plan: Plan, surveyed: Survey, work: Path) -> list[CachedCase]:
         root, find_gaps = self.settings.cache_dir or work / "cache", self.settings.missing == "unknown"
-        cached = cache_cases(training, plan, root, surveyed.uncontoured, find_gaps)
-        if processes.count == 1 and not self.settings.cache_dir:
-            for stale in set((work / "cache").iterdir()) - {case.folder for case in cached}:
-                shutil.rmtree(stale, ignore_errors=True)
-        return cached
+        return cache_cases(cases, plan, root, surveyed.uncontoured, find_gaps)
 
     def _teacher(self, surveyed: Survey, training: Sequence[Case], plan: Plan, work: Path) -> Teacher | None:
         scans = list(self.dataset.unlabelled)
@@ -226,7 +228,12 @@ class TrainingJob:
         return patients <= _FEW_PATIENTS and steps >= _STEPS_TO_LEARN_FROM_ALL and not is_watched
 
     def _publish(
-        self, selection: WeightSelection, outcome: Outcome, surveyed: Survey, training: Sequence[Case]
+        self,
+        selection: WeightSelection,
+        outcome: Outcome,
+        int8: Int8Copy | None,
+        surveyed: Survey,
+        training: Sequence[Case],
     ) -> None:
         trainer, scores, validation = selection.trainer, outcome.scores, selection.validator.cases
         cleanup = scores.helpful_cleanup(surveyed.one_piece())
@@ -234,6 +241,8 @@ class TrainingJob:
         plan = calibrated(selection.plan.model_copy(update=chosen), scores.samples)
         learnt = [*training, *validation] if outcome.joined_at else training
         facts = verdict.facts(trainer, plan, outcome, len(learnt), self.began, self.dataset.credit)
+        if int8:
+            facts["int8_dice_lost"] = round(int8.dice_lost, 4)
         digests = {name: print_.digest for name, print_ in surveyed.prints.items()}
         seen = Seen.of_scans(
             [*(digests[case.name] for case in learnt), *outcome.guessed], [digests[case.name] for case in validation]
@@ -242,7 +251,7 @@ class TrainingJob:
             seen |= Seen.of_bundles([Bundle.find(self.settings.finetune)]) or Seen()
         if not self.to_beat or verdict.beats(self.to_beat, plan, scores, selection.validator, trainer.device):
             model = TrainedModel(self.template, self.definition, plan, outcome.weights, facts, self.choices, seen)
-            publish(model, self.output)
+            publish(replace(model, int8=int8.graph if int8 else None), self.output)
             verdict.report(facts, self.output)
 
     def split(self, surveyed: Survey) -> tuple[list[Case], list[Case]]:

@@ -24,7 +24,7 @@ _MOST_HIDDEN, _POINTS_TRIED = 0.06, 12
 
 def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
     """The case's coarse twin, which is kept in its folder."""
-    folder = case.folder / digest(plan.locating, plan.spacing)
+    folder = case.folder / digest(plan.locating, plan.spacing, plan.patch_size)
     if not (folder / "points.npy").exists():
         folder.mkdir(exist_ok=True)
         with FileLock(folder / ".lock"):

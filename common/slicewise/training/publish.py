@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import monai
 import numpy as np
@@ -20,6 +20,9 @@ from slicewise.store.seen import Seen
 from slicewise.store.written import brought_up_to_date
 from slicewise_data.core.errors import UsageError
 from slicewise_data.core.files import write_json, write_text
+
+if TYPE_CHECKING:
+    import openvino as ov
 
 # Weights come last: a folder with weights in it is complete.
 _ENTRIES = ("LICENSE", "docs", "configs", "models")
@@ -38,6 +41,7 @@ class TrainedModel:
     # What the user changed in train.json.
     choices: dict[str, Any] = field(default_factory=dict)
     seen: Seen | None = None
+    int8: ov.Model | None = None
 
 
 def work_folder(output: Path) -> Path:
@@ -106,6 +110,11 @@ def _write(model: TrainedModel, bundle: Bundle) -> None:
     bundle.weights_file.parent.mkdir()
     with bundle.weights_file.open("wb") as file:
         torch.save(dict(model.weights), file)
+    if model.int8:
+        # Making the graph has imported OpenVINO already.
+        from slicewise.inference.openvino_runtime import save_graph
+
+        save_graph(model.int8, Bundle(bundle.root, trusted=True).int8_file(model.plan))
 
 
 def network_name(definition: Mapping[str, Any]) -> str:
