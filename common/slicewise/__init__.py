@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from slicewise_data.core.structures import Structures
     from slicewise_data.core.volume import Volume
 
-__version__ = "0.3.2"
+__version__ = "0.4.0"
 __all__ = [
     "Mask",
     "Model",

@@ -6,6 +6,7 @@ import numpy as np
 
 from slicewise.plan.plan import Plan
 from slicewise_data.core.boxes import grow, label_boxes
+from slicewise_data.core.morphology import pieces_of, spread
 
 # A piece of this share of the largest continues it if their boxes meet, once each has grown by this share of itself.
 SIZEABLE_SHARE, _REACH_SHARE = 0.15, 0.25
@@ -33,27 +34,30 @@ def main_part(mask: np.ndarray) -> np.ndarray:
 
     Pieces that tie for largest are all kept, so that the result does not depend on the order of the axes.
     """
-    from scipy import ndimage
-
-    pieces, count = ndimage.label(mask, np.ones((3, 3, 3)))
+    if abs(mask.strides[0]) < abs(mask.strides[-1]):
+        # Picking voxels by a mask is several times slower against their order in memory.
+        turned = mask.T
+        return mask if (main := main_part(turned)) is turned else main.T
+    pieces, count = pieces_of(mask)
     if count < 2:
         return mask
-    sizes = np.bincount(pieces[mask])
+    inside = pieces[mask]
+    sizes = np.bincount(inside)
     is_kept = sizes == sizes.max()
     sizeable = np.flatnonzero(sizes >= SIZEABLE_SHARE * sizes.max())
     if 1 < len(sizeable) <= _MOST_PIECES:
-        boxes = ndimage.find_objects(pieces, sizeable[-1])
-        edges = np.array([[(side.start, side.stop) for side in boxes[number - 1]] for number in sizeable])
+        boxes = label_boxes(pieces)
+        edges = np.array([[(side.start, side.stop) for side in boxes[number]] for number in sizeable])
         reach = edges + np.maximum(_REACH_SHARE * np.diff(edges), 1) * [-1, 1]
         low, high = reach[..., 0], reach[..., 1]
         are_near = ((low[:, None] <= high) & (high[:, None] >= low)).all(axis=-1)
         for _ in sizeable:
             is_kept[sizeable] = are_near[:, is_kept[sizeable]].any(axis=1)
-    return is_kept[pieces]
+    main = np.zeros_like(mask)
+    main[mask] = is_kept[inside]
+    return main
 
 
 def closed(mask: np.ndarray) -> np.ndarray:
     """Morphological closing by one voxel."""
-    from scipy import ndimage
-
-    return ndimage.minimum_filter(ndimage.maximum_filter(mask, 3, mode="nearest"), 3, mode="nearest")
+    return ~spread(~spread(mask))

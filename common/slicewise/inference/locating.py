@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import cv2
 import numpy as np
-from scipy import ndimage
 
 from slicewise.inference.cleanup import SIZEABLE_SHARE
 from slicewise.inference.sliding import Predictor, probability_slices
 from slicewise.plan.plan import Plan
 from slicewise.transforms.overview import overview_of
 from slicewise.transforms.resampling import resize
+from slicewise_data.core.morphology import pieces_of, spread
 
 # Coarse probabilities are kept as bytes.
 _CERTAIN = 255
@@ -61,7 +61,7 @@ class Located:
             if is_sure:
                 levels[:] = _allowance(levels, _PLAUSIBLE * peak, int(np.count_nonzero(is_likely)))
                 self._allowed[channel] = levels
-        self._anything = ndimage.maximum_filter(anything, 3)
+        self._anything = spread(anything)
         # Along each axis, the coarse voxel that each fine one lies in.
         self._cells = [
             ((np.arange(fine) + 0.5) * coarse / fine).astype(int)
@@ -101,13 +101,13 @@ def _allowance(levels: np.ndarray, least: float, voxels: int) -> np.ndarray:
     """How freely the fine pass may find a structure of this many coarse `voxels`: fully near a level of `least`."""
     reach = _REACH_IF_SMALL if voxels < _SMALL_VOXELS else _REACH
     by_level = (np.arange(_CERTAIN + 1) * _CERTAIN / least).clip(max=_CERTAIN).astype(np.uint8)
-    return by_level[ndimage.maximum_filter(levels, 2 * reach + 1)]
+    return by_level[spread(levels, reach)]
 
 
 def _drop_strays(levels: np.ndarray, least: float) -> None:
     """Clear the small patches of a coarse probability map that lie apart: the clean-up would drop what is there."""
     is_plausible = levels >= least
-    pieces, count = ndimage.label(ndimage.maximum_filter(is_plausible, 3), np.ones((3, 3, 3)))
+    pieces, count = pieces_of(spread(is_plausible))
     if count > 1:
         weights = np.bincount(pieces[is_plausible], levels[is_plausible])
         levels[(weights < SIZEABLE_SHARE * weights.max())[pieces]] = 0

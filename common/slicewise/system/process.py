@@ -1,5 +1,6 @@
 """What a command sets for the whole of its own process. Importing slicewise or calling its API sets none of it."""
 
+import atexit
 import gc
 import logging
 import os
@@ -30,6 +31,9 @@ def set_up_command(is_whole_process: bool = True) -> None:
     quiet_readers()
     disable_telemetry()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if is_whole_process:
+        # Python's last collections, over all that the libraries have made, take a tenth of a short command's time.
+        atexit.register(gc.freeze)
     # Slices are too small to share out: OpenCV's threads would only spin on cores that the network needs.
     # The variable spares `--help` the import.
     os.environ["OPENCV_FOR_THREADS_NUM"] = "1"

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy import ndimage
 from scipy.spatial import KDTree
 
 from slicewise_data.core.boxes import Box, box_above, box_shape, label_boxes, whole
 from slicewise_data.core.drawing import Coverage, drawing_of, slices_of
+from slicewise_data.core.morphology import pieces_of, spread
 from slicewise_data.core.orientation import AxisOrder, thick_axis
 from slicewise_data.core.structures import Structures
 from slicewise_data.core.volume import BODY_THRESHOLD_HU, Space, Volume
@@ -189,8 +189,7 @@ def _width(mask: np.ndarray, spacing: np.ndarray) -> float:
 
 def _is_one_piece(mask: np.ndarray, reach: Sequence[int] = (0, 0, 0)) -> bool:
     """Pieces count as joined if they touch once each has grown by `reach` voxels."""
-    joined = ndimage.maximum_filter(mask, [2 * side + 1 for side in reach])
-    pieces = np.bincount(ndimage.label(joined, np.ones((3, 3, 3)))[0][mask])
+    pieces = np.bincount(pieces_of(spread(mask, reach))[0][mask])
     return bool(pieces.max() > 0.98 * pieces.sum())
 
 
