@@ -1,11 +1,13 @@
 """Which pieces of a mask the clean-up keeps."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from slicewise.inference.cleanup import clean
 from slicewise.plan.plan import Plan
+from slicewise.training.validation import Scores
 
 PLAN = Plan(labels={1: "spinal_cord"}, modality="CT", channels=[{}], patch_size=(32, 32), keep_largest=[1])
 
@@ -24,3 +26,10 @@ def test_a_tube_with_missed_slices_stays_whole_and_strays_go(order, flipped, fir
 
     clean(classes := turned(found), [1], PLAN)
     assert np.array_equal(classes, turned(tube))
+
+
+@pytest.mark.parametrize(("cases", "lost", "is_chosen"), [(1, 0.01, True), (1, 0.05, False), (8, 0.01, False)])
+def test_a_small_loss_in_one_validation_case_does_not_keep_the_strays(cases, lost, is_chosen):
+    scores = Scores({1: cases * [[0.8, 0.8 - lost, 0.7, 0.7]]})
+    assert scores.helpful_cleanup([1])["keep_largest"] == [1] * is_chosen
+    assert scores.helpful_cleanup([])["keep_largest"] == []

@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from ignite.engine import Events
 from training_support import TINY_NETWORK, Watch, same_weights, train_tiny, write_small
 
 from slicewise.commands.train import train
 from slicewise.inference import segmenter
 from slicewise.inference.locating import Located
+from slicewise.inference.tiling import tiles_over
 from slicewise.plan.plan import Plan
 from slicewise.training import selection
 from slicewise.training.cache import CachedCase
@@ -84,6 +87,23 @@ def test_only_a_sure_trace_elsewhere_holds_a_small_structure_back(trace, is_foun
     assert located.wanted(slice(4, 5))[0, 100, 100] and not located.wanted(slice(4, 5))[0, 50, 50]
     assert (located.weighed(fine, 4)[2, 100, 100] > 0.5) == is_found
     assert located.keeps(2, np.array([[4, 100, 100], [4, 50, 50]])).tolist() == [is_found, False]
+
+
+@pytest.mark.parametrize(("side", "tiles"), [(128, 1), (160, 1), (200, 4)])
+def test_a_patient_a_little_too_large_for_one_coarse_tile_is_shrunk_into_it(side, tiles):
+    image, network = np.zeros((4, side, side, 1), np.float16), Threshold()
+    image[:, -30:, -30:] = 1
+    wanted = Located(image, (1, 1, 1), PLAN, network).wanted(slice(0, 1))[0]
+    assert network.tiles == tiles and wanted[-30:, -30:].all() and not wanted[:-45].any()
+
+
+@given(st.integers(0, 1000), st.tuples(*2 * [st.integers(10, 200)]))
+def test_tiles_cover_every_wanted_pixel(seed, shape):
+    wanted, covered = np.random.default_rng(seed).random(shape) < 0.002, np.zeros(shape, bool)
+    for (top, down), (left, across) in tiles_over(wanted, (32, 48)):
+        assert (len(down), len(across)) == (32, 48)
+        covered[max(top, 0) : top + 32, max(left, 0) : left + 48] = True
+    assert covered[wanted].all()
 
 
 def test_a_structure_too_small_to_locate_is_looked_for_everywhere():

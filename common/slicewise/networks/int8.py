@@ -61,7 +61,7 @@ class _Int8(nn.Module):
         self.zero = round(-low / self.step)
         weight = layer.weight if self.geometry else layer.weight[..., None]
         steps = weight.abs().amax(dim=list(range(1, weight.ndim)), keepdim=True).clamp_min(1e-12) / _LARGEST_WEIGHT
-        integers = (weight / steps).round()
+        integers = _rounded_keeping_sums((weight / steps).flatten(2)).view(weight.shape)
         # What the rounding takes from an average output goes into the bias.
         lost = (weight - integers * steps).flatten(2).sum(dim=2) @ mean
         self.register_buffer("bias", lost if layer.bias is None else lost + layer.bias)
@@ -78,3 +78,11 @@ class _Int8(nn.Module):
 
     def _rounded(self, features: Tensor) -> Tensor:
         return torch.fake_quantize_per_tensor_affine(features, self.step, self.zero, 0, _LEVELS)
+
+
+def _rounded_keeping_sums(kernels: Tensor) -> Tensor:
+    """Round (..., taps) so that each kernel's sum is rounded too: on smooth features, its error is what shows."""
+    floors = kernels.floor()
+    rests = kernels - floors
+    ranks = rests.argsort(dim=-1, descending=True).argsort(dim=-1)
+    return floors + (ranks < rests.sum(dim=-1, keepdim=True).round())

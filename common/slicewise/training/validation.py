@@ -27,6 +27,8 @@ from slicewise_data.datasets.survey import read_as
 # Closing changes every mask, so it must earn more than noise. Dropping islands changes only those that have any.
 _LEAST_CLOSING_GAIN = 0.003
 _CLOSING_NEEDS_CASES = 3
+# Over all cases together. Dropping islands gains about 0.01 in a usual case, so a small loss in a few is chance.
+_MOST_LOST_TO_ISLANDS = 0.02
 _LARGE_BOX = 2**24
 
 
@@ -77,7 +79,8 @@ class Scores:
     def helpful_cleanup(self, one_piece: Collection[int]) -> dict[str, list[int]]:
         """Islands are dropped only from structures that are a single piece in the labels, unless that costs Dice."""
         means = {value: np.mean(rows, axis=0) for value, rows in sorted(self.dice.items())}
-        largest = [value for value, mean in means.items() if value in one_piece and mean[1] >= mean[0]]
+        lost = {value: (mean[0] - mean[1]) * len(self.dice[value]) for value, mean in means.items()}
+        largest = [value for value in means if value in one_piece and lost[value] <= _MOST_LOST_TO_ISLANDS]
         closing = [
             value
             for value, mean in means.items()
