@@ -34,7 +34,7 @@ _EXAMPLES, _BATCH = 64, 32
 _PATCHES_PER_STRUCTURE, _FEWEST_PATCHES, _MOST_PATCHES = 48, 192, 640
 # A shorter run has better uses for its time, and one of fewer steps is a trial.
 _SHORTEST_RUN, _FEWEST_STEPS = 180, 200
-_SHARE_OF_RUN, _LEAST_SECONDS, _MOST_SECONDS = 0.02, 8, 40
+_SHARE_OF_RUN, _LEAST_SECONDS, _MOST_SECONDS = 0.025, 10, 40
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ def seconds_for_int8(network: nn.Module, minutes: float | None) -> float:
     gains = isinstance(network, SliceNetwork) and network.gains_from_int8 and has_int8_kernels()
     if not gains or seconds < _SHORTEST_RUN:
         return 0
-    return float(np.clip(_SHARE_OF_RUN * seconds, _LEAST_SECONDS, _MOST_SECONDS))
+    needed = float(np.clip(_SHARE_OF_RUN * seconds, _LEAST_SECONDS, _MOST_SECONDS))
+    return needed if torch.get_num_threads() > 1 else 1.6 * needed
 
 
 def int8_copy(
