@@ -32,13 +32,18 @@ def set_up_command(is_whole_process: bool = True) -> None:
     disable_telemetry()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if is_whole_process:
-        # Python's last collections, over all that the libraries have made, take a tenth of a short command's time.
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collections)
     # Slices are too small to share out: OpenCV's threads would only spin on cores that the network needs.
     # The variable spares `--help` the import.
     os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(1)
+
+
+def _skip_last_collections() -> None:
+    """They take a tenth of a short command's time. The libraries that come with torch would report leaks."""
+    if "torch" not in sys.modules:
+        gc.freeze()
 
 
 def time_limit_start() -> float:

@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 _MOST_DICE_LOST = 0.003
 # Scribbles keep away from outlines, so the two networks' masks are also compared with each other.
 _LEAST_AGREEMENT = 0.95
+# Added to both sides of each Dice, so that a few pixels of a structure that is hardly found decide nothing.
+_STRAY_PIXELS = 100
 _EXAMPLES, _BATCH = 64, 32
 _PATCHES_PER_STRUCTURE, _FEWEST_PATCHES, _MOST_PATCHES = 48, 192, 640
 # A shorter run has better uses for its time, and one of fewer steps is a trial.
@@ -88,8 +90,7 @@ def _tried(network: nn.Module, examples: Patches, trial: Patches, deadline: floa
     graph = converted(in_int8(network, examples.batch(0, _EXAMPLES)["image"]), plan)
     exact = TorchPredictor(network, plan, torch.device("cpu"), torch.float32)
     counts = _overlaps(trial, [exact, OpenVinoPredictor(graph, plan, "float32")], deadline)
-    # One pixel more on both sides gives a structure that is nowhere a score of 1.
-    before, after, agreement = (2 * counts[:, 0] + 1) / (counts[:, 1] + 1)
+    before, after, agreement = (2 * counts[:, 0] + _STRAY_PIXELS) / (counts[:, 1] + _STRAY_PIXELS)
     lost = before - after
     harmed = [
         plan.labels[value]
