@@ -17,6 +17,7 @@ from studies import aligned, sequences, write_mr, write_pet_ct, write_series
 from support import BRIEF, dice, edit, rows, save_nifti, slicewise, unavailable, voxels
 
 import slicewise as api
+from slicewise.training.publish import work_folder
 from slicewise_data.core.channels import ChannelChoice
 from slicewise_data.core.regridding import resample_onto
 from slicewise_data.core.volume import Volume
@@ -64,7 +65,7 @@ def segment(model, source, output, *options):
 
 def assert_same_prepared_cases(*models):
     def prepared(model):
-        folders = [image.parent for image in model.with_suffix(".work").glob("cache/*/image.npy")]
+        folders = [image.parent for image in work_folder(model).glob("cache/*/image.npy")]
         cases = [[np.load(folder / f"{name}.npy") for name in ("classes", "image")] for folder in folders]
         return sorted(cases, key=lambda case: case[0].tobytes())
 

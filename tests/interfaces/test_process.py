@@ -1,5 +1,6 @@
 """Only a command changes its process."""
 
+import pytest
 from support import python
 
 LIBRARY_CALL = """
@@ -32,3 +33,9 @@ with batch:
 
 def test_the_library_leaves_its_process_alone_and_a_command_silences_the_readers(tmp_path):
     assert "Jane" not in python("-c", LIBRARY_CALL, tmp_path / "out").succeeded().err
+
+
+@pytest.mark.parametrize("library", ["openvino, cv2, cc3d", "torch._dynamo"])
+def test_a_command_ends_in_silence(library):
+    code = f"from slicewise.system.process import set_up_command; set_up_command(); import {library}"
+    assert not python("-c", code).succeeded().err

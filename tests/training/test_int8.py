@@ -59,7 +59,8 @@ def test_the_copy_runs_by_default_in_each_interface_and_finds_the_same_organs(ro
     slicewise("export", rounded, "--output_dir", tmp_path / "onnx").succeeded()
     assert np.array_equal(probabilities(tmp_path / "onnx"), probabilities(rounded))
     config = ["--config_file", rounded / "configs/inference.json", "--min_confidence", 0, "--device", "cpu"]
-    python("-m", "monai.bundle", "run", "inference", *config, "--dataset_dir", scan, "--output_dir", tmp_path / "o")
+    config += ["--dataset_dir", scan, "--output_dir", tmp_path / "o"]
+    python("-m", "monai.bundle", "run", "inference", *config).succeeded()
     assert np.array_equal(voxels(tmp_path / "o" / scan.name), quick.voxels)
 
 

@@ -140,6 +140,9 @@ def test_a_coarse_pass_that_would_cut_a_structure_short_is_not_kept(tmp_path):
         for key, array in (arrays | {"points": np.insert(points, 0, 1, axis=1)}).items():
             np.save(tmp_path / name / f"{key}.npy", array)
         assert locates_well([CachedCase(tmp_path / name)], PLAN, Threshold()) == (name == "ball")
+    whole, cut = CachedCase(tmp_path / "ball"), CachedCase(tmp_path / "tailed")
+    assert not locates_well(4 * [cut] + 2 * [whole], PLAN, Threshold())
+    assert locates_well(4 * [cut] + 14 * [whole], PLAN, Threshold())
 
 
 def test_streams_give_the_gradients_of_their_batches_in_turn():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from slicewise.plan.plan import Plan
-from slicewise_data.core.boxes import grow, label_boxes
+from slicewise_data.core.boxes import grow, label_boxes, relabel
 from slicewise_data.core.morphology import pieces_of, spread
 
 # A piece of this share of the largest continues it if their boxes meet, once each has grown by this share of itself.
@@ -46,8 +46,8 @@ def main_part(mask: np.ndarray) -> np.ndarray:
     is_kept = sizes == sizes.max()
     sizeable = np.flatnonzero(sizes >= SIZEABLE_SHARE * sizes.max())
     if 1 < len(sizeable) <= _MOST_PIECES:
-        boxes = label_boxes(pieces)
-        edges = np.array([[(side.start, side.stop) for side in boxes[number]] for number in sizeable])
+        boxes = label_boxes(relabel(pieces, {piece: rank for rank, piece in enumerate(sizeable.tolist(), start=1)}))
+        edges = np.array([[(side.start, side.stop) for side in box] for box in boxes.values()])
         reach = edges + np.maximum(_REACH_SHARE * np.diff(edges), 1) * [-1, 1]
         low, high = reach[..., 0], reach[..., 1]
         are_near = ((low[:, None] <= high) & (high[:, None] >= low)).all(axis=-1)

@@ -55,7 +55,8 @@ class _Int8(nn.Module):
 
     def __init__(self, layer: _Dense, low: float, high: float, mean: Tensor) -> None:
         super().__init__()
-        self.geometry = (layer.stride, layer.padding, layer.dilation) if isinstance(layer, nn.Conv2d) else None
+        is_conv = isinstance(layer, nn.Conv2d)
+        self.geometry = {name: getattr(layer, name) for name in ("stride", "padding", "dilation")} if is_conv else {}
         low, high = min(low, 0), max(high, 1e-6)
         self.step = (high - low) / _LEVELS
         self.zero = round(-low / self.step)
@@ -71,7 +72,7 @@ class _Int8(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         weight = self.integers.float() * self.steps
         if self.geometry:
-            return functional.conv2d(self._rounded(features), weight, self.bias, *self.geometry)
+            return functional.conv2d(self._rounded(features), weight, self.bias, **self.geometry)
         # In three dimensions, OpenVINO sees that the two transpositions move nothing.
         tokens = self._rounded(features.reshape(1, -1, features.shape[-1])).transpose(1, 2)
         return functional.conv1d(tokens, weight, self.bias).transpose(1, 2).reshape(*features.shape[:-1], -1)

@@ -3,7 +3,6 @@
 import functools
 import math
 import mmap
-import shutil
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -71,12 +70,6 @@ def cache_cases(
         return CachedCase(folder, unknown, read_json(folder / "coverage.json"))
 
     return map_over_cases(ensure, cases, "Preparing")
-
-
-def clear_others(root: Path, kept: Sequence[CachedCase]) -> None:
-    """Delete what earlier runs left in a cache that is one run's alone."""
-    for stale in set(root.iterdir()) - {case.folder for case in kept}:
-        shutil.rmtree(stale, ignore_errors=True)
 
 
 def _prepare(case: Case, plan: Plan, folder: Path, find_gaps: bool) -> None:

@@ -15,6 +15,7 @@ from slicewise.inference.sliding import Predictor
 from slicewise.inference.torch_runtime import TorchPredictor
 from slicewise.networks.base import SliceNetwork
 from slicewise.networks.int8 import in_int8
+from slicewise.plan.plan import Plan
 from slicewise.system.privacy import without_telemetry
 from slicewise.system.processor import has_int8_kernels
 from slicewise.training.cache import CachedCase
@@ -22,6 +23,7 @@ from slicewise.training.engine import SliceTrainer
 from slicewise.training.sampling import Patches
 from slicewise.transforms.grid import IGNORED
 from slicewise_data.core.errors import describe
+from slicewise_data.datasets import Case
 
 if TYPE_CHECKING:
     import openvino as ov
@@ -34,6 +36,7 @@ _LEAST_AGREEMENT = 0.95
 _STRAY_PIXELS = 100
 _EXAMPLES, _BATCH = 64, 32
 _PATCHES_PER_STRUCTURE, _FEWEST_PATCHES, _MOST_PATCHES = 48, 192, 640
+_MOST_VOLUMES = 8
 # A shorter run has better uses for its time, and one of fewer steps is a trial.
 _SHORTEST_RUN, _FEWEST_STEPS = 180, 200
 _SHARE_OF_RUN, _LEAST_SECONDS, _MOST_SECONDS = 0.025, 10, 40
@@ -57,6 +60,11 @@ def seconds_for_int8(network: nn.Module, minutes: float | None) -> float:
     return needed if torch.get_num_threads() > 1 else 1.6 * needed
 
 
+def trial_cases(validation: Sequence[Case], plan: Plan) -> Sequence[Case]:
+    """As many validation cases as the copy's trial needs."""
+    return validation[: _MOST_PATCHES if plan.space == "picture" else _MOST_VOLUMES]
+
+
 def int8_copy(
     network: nn.Module, trainer: SliceTrainer, validation: Sequence[CachedCase], deadline: float
 ) -> Int8Copy | None:
@@ -64,8 +72,8 @@ def int8_copy(
     if trainer.steps < _FEWEST_STEPS or trainer.diverged:
         return None
     learnt = trainer.loader.dataset
-    trial = Patches(_holding_all(validation, learnt.cases), learnt.plan, learnt.settings, learnt.processes, None)
     try:
+        trial = Patches(_holding_all(validation, learnt.cases), learnt.plan, learnt.settings, learnt.processes, None)
         return _tried(network, learnt, trial, deadline)
     except Exception as error:  # No fault in a mere speed-up may cost the trained weights.
         _log.warning("The network could not be made quicker with 8-bit integers: %s", describe(error)[:200])

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -22,12 +23,12 @@ from slicewise.store.bundle import Bundle
 from slicewise.store.seen import Seen
 from slicewise.training import finetune, unlabelled, verdict
 from slicewise.training.assembly import assemble, attach_handlers, initial_network
-from slicewise.training.cache import CachedCase, cache_cases, clear_others, release_arrays
+from slicewise.training.cache import CachedCase, cache_cases, release_arrays
 from slicewise.training.calibration import calibrated, with_experience
 from slicewise.training.course import Course, Outcome
 from slicewise.training.evaluator import named_metrics
 from slicewise.training.failures import memory_advice
-from slicewise.training.int8_copy import Int8Copy, int8_copy, seconds_for_int8
+from slicewise.training.int8_copy import Int8Copy, int8_copy, seconds_for_int8, trial_cases
 from slicewise.training.monitor import Monitor
 from slicewise.training.processes import Processes, joined
 from slicewise.training.publish import TrainedModel, check_destination, publish, work_folder
@@ -51,8 +52,6 @@ _CLOSING_SECONDS = 4.0
 _CPU_BATCH_SIZE, _GPU_BATCH_SIZE = 8, 16
 # Up to this many patients, and from this many steps, the validation cases are worth more learnt from than held out.
 _FEW_PATIENTS, _STEPS_TO_LEARN_FROM_ALL = 30, 300
-# The 8-bit copy is tried on a few hundred patches, which need no more validation cases than this.
-_MOST_INT8_CASES = 64
 
 
 @dataclass
@@ -151,16 +150,13 @@ class TrainingJob:
                 _log.info(note)
             _log.info("Training on %d cases, validating on %d.", len(training), len(validation))
         teacher = self._teacher(surveyed, training, plan, work)
-        joining = validation if self._learns_from_all() else []
-        if processes.count == 1:
-            remove_partial_files(work)
-        cached = self._cache([*training, *joining], plan, surveyed, work)
-        if processes.count == 1 and not settings.cache_dir:
-            clear_others(work / "cache", cached)
-        plan = with_experience(plan, cached)
-        cached, reserve = cached[: len(training)], cached[len(training) :]
+        joining, for_int8 = validation if self._learns_from_all() else [], seconds_for_int8(network, self.minutes)
+        also_needed = joining or (trial_cases(validation, plan) if for_int8 else [])
+        cached = self._cache([*training, *also_needed], plan, surveyed, processes, work)
+        cached, validating = cached[: len(training)], cached[len(training) :]
+        reserve = validating if joining else []
+        plan = with_experience(plan, [*cached, *reserve])
         deadline = math.inf if self.minutes is None else self.began + 60 * self.minutes - _CLOSING_SECONDS
-        for_int8 = seconds_for_int8(network, self.minutes)
         if processes.from_leader(time.monotonic() > deadline):
             raise InputError(f"reading the data took all of the {self.minutes:g} minutes; allow more")
 
@@ -186,8 +182,7 @@ class TrainingJob:
         if outcome:
             int8 = None
             if for_int8:
-                tried_on = reserve or self._cache(validation[:_MOST_INT8_CASES], plan, surveyed, work)
-                int8 = int8_copy(network_with(self.definition, outcome.weights), trainer, tried_on, deadline)
+                int8 = int8_copy(network_with(self.definition, outcome.weights), trainer, validating, deadline)
             self._publish(selection, outcome, int8, surveyed, training)
         checkpoints.discard()
         if trainer.diverged:
@@ -197,9 +192,18 @@ class TrainingJob:
                 f"try a learning_rate of {trainer.peak_rates[0] / 5:g}, or precision float32"
             )
 
-    def _cache(self, cases: Sequence[Case], plan: Plan, surveyed: Survey, work: Path) -> list[CachedCase]:
+    def _cache(
+        self, cases: Sequence[Case], plan: Plan, surveyed: Survey, processes: Processes, work: Path
+    ) -> list[CachedCase]:
+        """Prepare the cases, and clear away what earlier runs left in a cache that is this run's alone."""
+        if processes.count == 1:
+            remove_partial_files(work)
         root, find_gaps = self.settings.cache_dir or work / "cache", self.settings.missing == "unknown"
-        return cache_cases(cases, plan, root, surveyed.uncontoured, find_gaps)
+        cached = cache_cases(cases, plan, root, surveyed.uncontoured, find_gaps)
+        if processes.count == 1 and not self.settings.cache_dir:
+            for stale in set((work / "cache").iterdir()) - {case.folder for case in cached}:
+                shutil.rmtree(stale, ignore_errors=True)
+        return cached
 
     def _teacher(self, surveyed: Survey, training: Sequence[Case], plan: Plan, work: Path) -> Teacher | None:
         scans = list(self.dataset.unlabelled)

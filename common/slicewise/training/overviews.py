@@ -1,7 +1,8 @@
 """The training cases at the scale at which a model locates its structures, and how well it does."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,11 @@ from slicewise_data.core.files import atomic_path, digest
 _BACKGROUND = 0.25
 # The share of a structure that the coarse pass may cost, and how many of the points that it hides are tried.
 _MOST_HIDDEN, _POINTS_TRIED = 0.06, 12
+# A few cases are quick to try, but one odd scan among them must not cost a model its coarse pass.
+_CASES_AT_ONCE, _MOST_CASES = 6, 18
+
+# A structure in one case: the image, the points that the coarse pass hides, and their share of all.
+type _Hidden = tuple[np.ndarray, np.ndarray, float]
 
 
 def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
@@ -37,15 +43,21 @@ def overview_case(case: CachedCase, plan: Plan) -> CachedCase:
 
 def locates_well(cases: Sequence[CachedCase], plan: Plan, predict: Predictor) -> bool:
     """Whether the coarse pass hides next to nothing, of any structure in these cases, that the fine pass would find."""
-    # By output channel, for each case that has it: the image, the hidden points, and their share of all.
-    hidden = defaultdict(list)
-    for case in cases:
-        image, points = case.array("image"), case.array("points")
-        located = Located(image, case.array("spacing").tolist(), plan, predict)
-        for channel in set(points[:, 0].tolist()) & set(plan.class_of.values()):
-            own = points[points[:, 0] == channel, 1:]
-            is_hidden = ~located.keeps(channel, own)
-            hidden[channel].append((image, own[is_hidden], is_hidden.mean()))
+    hidden: dict[int, list[_Hidden]] = defaultdict(list)
+    for group in itertools.batched(cases[:_MOST_CASES], _CASES_AT_ONCE, strict=False):
+        for case in group:
+            image, points = case.array("image"), case.array("points")
+            located = Located(image, case.array("spacing").tolist(), plan, predict)
+            for channel in set(points[:, 0].tolist()) & set(plan.class_of.values()):
+                own = points[points[:, 0] == channel, 1:]
+                is_hidden = ~located.keeps(channel, own)
+                hidden[channel].append((image, own[is_hidden], is_hidden.mean()))
+        if _hides_little(hidden, plan, predict):
+            return True
+    return False
+
+
+def _hides_little(hidden: Mapping[int, Sequence[_Hidden]], plan: Plan, predict: Predictor) -> bool:
     for channel, rows in hidden.items():
         # Asking the fine pass takes time, and can only lower the loss.
         if np.mean([share for *_, share in rows]) <= _MOST_HIDDEN:

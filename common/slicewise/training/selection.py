@@ -24,7 +24,6 @@ _SNAPSHOT_EVERY = 25
 _FORWARD_SHARE = 0.35
 # With a coarse pass, a scan takes about this share of its tiles.
 _LOCATED_SHARE = 0.5
-_PROBES = 6
 
 
 class WeightSelection:
@@ -36,7 +35,7 @@ class WeightSelection:
         self.tiles_per_case = tiles_per_case * (_LOCATED_SHARE if self.plan.locating else 1)
         self.deadline = deadline
         # `plan` lacks the coarse pass for as long as that loses parts of these training cases' structures.
-        self._planned, self._probes = self.plan, trainer.loader.dataset.cases[:_PROBES]
+        self._planned, self._probes = self.plan, trainer.loader.dataset.cases
         self.listeners: list[Callable[[Scores], None]] = []
         self.best_weights: dict[str, Tensor] | None = None
         # None until something has been validated.
