@@ -23,3 +23,10 @@ def test_pieces_are_scipys_in_any_memory_order(shape, order, seed):
     (found, count), (expected, expected_count) = pieces_of(mask), ndimage.label(mask, np.ones((3, 3, 3)))
     assert count == expected_count == len({*zip(found[mask], expected[mask], strict=True)})
     assert np.array_equal(found > 0, mask)
+
+
+@given(st.tuples(*3 * [st.sampled_from([1, 2, 13, 64])]))
+def test_a_mask_with_the_most_pieces_that_fit_is_numbered(shape):
+    mask = np.zeros(shape, bool)
+    mask[::2, ::2, ::2] = True
+    assert pieces_of(mask)[1] == mask.sum()

@@ -1,4 +1,4 @@
-"""The quicker 8-bit copy of a trained network, which is kept only if it costs no structure any accuracy."""
+"""The quicker 8-bit copy of a trained network, which is kept only if it costs each structure next to nothing."""
 
 import logging
 import math

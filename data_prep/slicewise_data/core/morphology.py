@@ -8,7 +8,8 @@ import numpy as np
 
 def pieces_of(mask: np.ndarray) -> tuple[np.ndarray, int]:
     """Each piece of a boolean mask numbered from 1, and their count. Voxels that share a corner are joined."""
-    return cc3d.connected_components(mask, connectivity=26, return_N=True)
+    # Given booleans, cc3d 4.1 runs out of labels on a single slice with many pieces.
+    return cc3d.connected_components(mask.view(np.uint8), connectivity=26, return_N=True)
 
 
 def spread(array: np.ndarray, reach: int | Sequence[int] = 1) -> np.ndarray:
