@@ -32,9 +32,11 @@ def blending_weights(starts: Sequence[int], size: int) -> list[np.ndarray]:
     return [(bell / total[start - starts[0] :][:size]).astype(np.float32) for start in starts]
 
 
+@functools.lru_cache(maxsize=1024)
 def spans(extent: slice, size: int, limit: int) -> list[Span]:
     """The tiles of `tile_starts`, with their weights."""
-    return _spans(int(extent.start), int(extent.stop), size, limit)
+    starts = tile_starts(extent, size, limit)
+    return list(zip(starts, blending_weights(starts, size), strict=True))
 
 
 def tiles_over(wanted: np.ndarray, size: Sequence[int]) -> list[tuple[Span, Span]]:
@@ -54,12 +56,6 @@ def _in_rows(wanted: np.ndarray, height: int, width: int) -> list[tuple[Span, Sp
 def _spans_over(wanted: np.ndarray, size: int) -> list[Span]:
     found = np.flatnonzero(wanted)
     return spans(slice(found[0], found[-1] + 1), size, len(wanted)) if len(found) else []
-
-
-@functools.lru_cache(maxsize=1024)
-def _spans(start: int, stop: int, size: int, limit: int) -> list[Span]:
-    starts = tile_starts(slice(start, stop), size, limit)
-    return list(zip(starts, blending_weights(starts, size), strict=True))
 
 
 def _core(span: Span) -> slice:
